@@ -148,8 +148,8 @@ class Driver:
         parts = [self.kubectl("get", "trainingjobs,placements", "--output=yaml", check=False)[-8000:]]
         parts.append(self.kubectl("get", "pods", "--output=wide", check=False))
         for component in ("operator", "scheduler"):
-            logs = ["logs", f"--namespace={NAMESPACE}", f"deployment/shunter-{component}", "--tail=30"]
-            parts.append(self.sandbox.kubectl(*logs, check=False))
+            logs = ["logs", f"--namespace={NAMESPACE}", f"--selector=app.kubernetes.io/component={component}"]
+            parts.append(self.sandbox.kubectl(*logs, "--prefix", "--tail=30", check=False))
         for pod in self.get("pods")["items"]:
             if pod["spec"].get("nodeName") not in self._broken:
                 name = pod["metadata"]["name"]

@@ -9,14 +9,17 @@ from pydantic import ValidationError
 
 from shunter_api import crds, quarantine
 from shunter_api.base import Json
+from shunter_api.election import Replica
 from shunter_api.fabric import Fabric
 from shunter_api.manifests import explain
 from shunter_api.template import accelerators
 from shunter_cli.text import count, some
 from shunter_operator import observe
+from shunter_operator.recovery.world import seconds_of
 from shunter_scheduler.planning.topology import Topology
 
 _OLDEST_MINOR = 30
+_STALE_LEASE_SECONDS = 120  # far beyond its duration, since clocks differ
 _COMPONENT = "app.kubernetes.io/component"
 _INSTALL = "helm install shunter charts/shunter"
 _APPLY = "kubectl apply --server-side --force-conflicts -f crds"
@@ -65,6 +68,20 @@ def of_components(pods: Sequence[Json], nodes: Sequence[Json], version: Json) ->
             yield Finding("problem", subject, f"it runs in {some(namespaces)}, but a cluster can have only one install")
         for pod in own:
             yield from _of_pod(subject, pod, training, version)
+
+
+def of_leases(leases: Sequence[Json], now: float) -> Iterator[Finding]:
+    """Ready replicas do nothing until one of them leads."""
+    for lease in leases:
+        name, spec = lease["metadata"]["name"], lease.get("spec") or {}
+        holder, renewed = Replica.holding(lease), spec.get("renewTime")
+        if not holder or not renewed:
+            yield Finding("problem", "Leaders", f"nobody holds the Lease {name}. Its replicas' logs may say why")
+        elif (age := now - seconds_of(renewed)) > _STALE_LEASE_SECONDS:
+            message = f"the Lease {name} was last renewed {age:.0f} s ago, by this machine's clock"
+            yield Finding("problem", "Leaders", f"{message}. Read the log of {holder.name}")
+        else:
+            yield Finding("ok", "Leaders", f"{holder.name} holds the Lease {name}")
 
 
 def of_nodes(nodes: Sequence[Json]) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """`shunter doctor`: checks an install and its fabric labels."""
 
 import json
+import time
 from collections.abc import Awaitable
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 
 from shunter_api import crds
 from shunter_api.base import Json
+from shunter_api.election import LEASES
 from shunter_api.kube import FABRICS, NODES, PODS, ApiError, Kube, Resource
 from shunter_cli import checkup
 from shunter_cli.checkup import Finding
@@ -16,7 +18,7 @@ from shunter_cli.live import ContextOption, Format, KubeconfigOption, with_clust
 from shunter_cli.text import printable
 
 _DEFINITIONS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
-_OWN_PODS = "app.kubernetes.io/name=shunter"
+_OWN = "app.kubernetes.io/name=shunter"
 
 
 def command(
@@ -58,8 +60,10 @@ async def _examine(kube: Kube) -> list[Finding]:
     if (installed := await read("Resources", definitions())) is not None:
         findings += checkup.of_definitions(installed)
     nodes = await read("Nodes", kube.items(NODES.path()))
-    if (pods := await read("Components", kube.items(PODS.path(), labelSelector=_OWN_PODS))) is not None:
+    if (pods := await read("Components", kube.items(PODS.path(), labelSelector=_OWN))) is not None:
         findings += checkup.of_components(pods, nodes or [], version)
+    if (leases := await read("Leaders", kube.items(LEASES.path(), labelSelector=_OWN))) is not None:
+        findings += checkup.of_leases(leases, time.time())
     if nodes is not None:
         findings += checkup.of_nodes(nodes)
         if (fabrics := await read("Fabric", kube.items(FABRICS.path()))) is not None:

@@ -265,3 +265,17 @@ def test_doctor_finds_a_missing_component_a_stuck_one_and_a_kube_scheduler_that_
     findings = checkup.of_components([pod], [node("n0")], {"gitVersion": "v1.34.1-eks-1"})
     expected = ["has no pod", "not ready: ImagePullBackOff", "which trains", "does not go with"]
     assert all(words in finding.message for finding, words in zip(findings, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("spec", "state", "words"),
+    [
+        ({}, "problem", "nobody holds"),
+        ({"holderIdentity": "", "renewTime": "1970-01-01T00:16:39.000000Z"}, "problem", "nobody holds"),
+        ({"holderIdentity": "pod_uid", "renewTime": "1970-01-01T00:10:00.000000Z"}, "problem", "400 s ago"),
+        ({"holderIdentity": "pod_uid", "renewTime": "1970-01-01T00:16:39.000000Z"}, "ok", "pod holds"),
+    ],
+)
+def test_doctor_finds_a_lease_that_nobody_renews(spec, state, words):
+    (finding,) = checkup.of_leases([{"metadata": {"name": "shunter-operator"}, "spec": spec}], now=1000)
+    assert (finding.state, words in finding.message) == (state, True)
