@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import pkgutil
+import signal
 import traceback
 from types import ModuleType
 
@@ -17,6 +18,7 @@ def main(package: ModuleType) -> int:
     parts = parser.parse_args().parts or known
     if unknown := [part for part in parts if part not in known]:
         parser.error(f"no part is named {unknown[0]}. The parts are {', '.join(known)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a part ends the programs that it started
     results: list[Result] = []
     for part in parts:
         print(f"== {part}", flush=True)

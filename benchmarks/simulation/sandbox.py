@@ -107,6 +107,7 @@ def _phases(real: Run) -> dict[str, float]:
     step = fmean(end - start for start, end in steps if not any(start < seen < end for seen in real.noticed))
     faults = zip(real.faults.values(), real.noticed, strict=True)
     timelines = [replace(real.marks.timeline(seen, seen, None), detection=seen - fault) for fault, seen in faults]
+    print(*timelines, sep="\n")
     phases = {
         "step": step,
         "detect": fmean(one.detection for one in timelines),
