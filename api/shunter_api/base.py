@@ -1,6 +1,6 @@
 """What all resource models share: camelCase, null as absent, and room for CEL rules in the schema."""
 
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
@@ -41,6 +41,12 @@ class Model(BaseModel):
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    def stored(cls, raw: Json) -> Self:
+        """From the API server, which has refused misspelt fields already. So an unknown one is a later release's: its
+        CRDs are applied before the upgrade, and stay after a rollback."""
+        return cls.model_validate(raw, extra="ignore")
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

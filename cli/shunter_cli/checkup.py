@@ -108,7 +108,7 @@ def of_fabric(fabrics: Sequence[Json], nodes: Sequence[Json]) -> Iterator[Findin
     if others := by_name.keys() - {"default"}:
         yield Finding("warning", "Fabric", f"only the one named default is used, and not {some(others)}")
     try:
-        spec = Fabric.model_validate(by_name["default"]).spec if "default" in by_name else None
+        spec = Fabric.stored(by_name["default"]).spec if "default" in by_name else None
     except ValidationError as error:
         yield Finding("problem", "Fabric", "; ".join(explain(error, Fabric)))
         return

@@ -39,7 +39,7 @@ class Health:
         except ValidationError:
             pass
         try:
-            return cls(namespace, name, None, JobStatus.model_validate(job.get("status", {})))
+            return cls(namespace, name, None, JobStatus.stored(job.get("status", {})))
         except ValidationError as error:
             cause = explain(error, JobStatus)[0]
             advice = "Use the shunter command of the release that runs in the cluster."

@@ -58,5 +58,5 @@ async def look_at(kube: Kube, namespace: str, name: str) -> JobView:
             node["metadata"]["name"]: node["metadata"].get("labels", {}) for node in await kube.items(NODES.path())
         }
         fabric = await kube.get(FABRICS.path(name="default"))
-        topology = Topology(Fabric.model_validate(fabric).spec if fabric else None, labels)
+        topology = Topology(Fabric.stored(fabric).spec if fabric else None, labels)
     return JobView.of(job, placement, pods, events, topology)

@@ -129,13 +129,13 @@ class Cache:
             self._apply_node(name, raw)
         elif kind == FABRICS:
             if name == "default":
-                self._fabric, self._topology = Fabric.model_validate(raw).spec if raw else None, None
+                self._fabric, self._topology = Fabric.stored(raw).spec if raw else None, None
         elif owner := (metadata if kind == JOBS else owning_job(metadata)):
             record = self.jobs.setdefault(owner["uid"], JobRecord())
             if kind == JOBS:
                 record.raw = raw
             elif kind == PLACEMENTS:
-                record.placement = Placement.model_validate(raw) if raw else None
+                record.placement = Placement.stored(raw) if raw else None
             elif raw:
                 before, record.pods[name] = record.pods.get(name), observe.pod(raw)
                 if before == record.pods[name]:

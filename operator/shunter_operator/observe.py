@@ -24,7 +24,7 @@ def job(raw: Json) -> tuple[TrainingJob, str]:
     The CRD's rules know only nvidia.com/gpu, so `kubectl scale` can get a bad size past them. That must end no job.
     """
     try:
-        return TrainingJob.model_validate(raw), ""
+        return TrainingJob.stored(raw), ""
     except ValidationError as error:
         if pods := (raw.get("status", {}).get("roster") or {}).get("pods"):
             with contextlib.suppress(ValidationError):
@@ -34,9 +34,9 @@ def job(raw: Json) -> tuple[TrainingJob, str]:
 
 def _job_on(raw: Json, slots: int) -> TrainingJob:
     one_pod = raw["spec"] | {"parallelism": {}, "elastic": None}
-    ranks = slots * JobSpec.model_validate(one_pod).ranks_per_slot
-    running = Parallelism.model_validate(raw["spec"]["parallelism"]).for_ranks(ranks)
-    return TrainingJob.model_validate(raw | {"spec": one_pod | {"parallelism": running.to_json()}})
+    ranks = slots * JobSpec.stored(one_pod).ranks_per_slot
+    running = Parallelism.stored(raw["spec"]["parallelism"]).for_ranks(ranks)
+    return TrainingJob.stored(raw | {"spec": one_pod | {"parallelism": running.to_json()}})
 
 
 def pod(raw: Json) -> Pod:

@@ -85,7 +85,7 @@ class Reconciler:
         try:
             valid, size_problem = self._job(raw)
         except ValidationError as error:
-            job, status = None, JobStatus.model_validate(raw.get("status", {}))
+            job, status = None, JobStatus.stored(raw.get("status", {}))
             message = "; ".join(explain(error, TrainingJob))
             decision = decide_invalid(status, message, pods, time.time(), suspended=raw["spec"].get("suspend", False))
             services.endpoint.release(self._record)

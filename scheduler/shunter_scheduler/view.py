@@ -37,7 +37,7 @@ class Reservation(NamedTuple):
         nodes = frozenset(node for field in lists for node in unpacked(list(fields.texts(item, field))) if node)
         version, placement = item["metadata"]["resourceVersion"], None
         try:
-            placement = Placement.model_validate(item)
+            placement = Placement.stored(item)
             return cls(version, nodes, placement, job_of_placement(placement), placement_demand(placement).shape)
         except ValueError as error:
             metrics.MALFORMED.labels(kube.PLACEMENTS.plural).inc()
@@ -65,7 +65,7 @@ class View:
         )
         self.placements = Mirror(kube.PLACEMENTS, Reservation.parse, self._note_reservation)
         self._fabrics: Mirror[FabricSpec] = Mirror(
-            kube.FABRICS, lambda item: Fabric.model_validate(_bare(item)).spec, self._note
+            kube.FABRICS, lambda item: Fabric.stored(_bare(item)).spec, self._note
         )
         self._namespaces: Mirror[Labels] = Mirror(
             kube.Resource("v1", "namespaces"), lambda item: fields.labels(item, "metadata.labels"), self._note

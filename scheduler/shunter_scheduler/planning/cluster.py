@@ -93,7 +93,7 @@ class Cluster:
                             pods[unique] = pod._replace(key=unique)
                     case "Placement" if str(item.get("apiVersion", "shunter.dev/")).startswith("shunter.dev/"):
                         key = object_key(item)
-                        placement = Placement.model_validate(item)
+                        placement = Placement.stored(item)
                         placements.append((placement, placement_demand(placement).shape))
                     case "Namespace":
                         key = object_key(item)
