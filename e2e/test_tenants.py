@@ -97,11 +97,12 @@ def test_a_job_beyond_its_quota_never_holds_a_node(cluster):
     cluster.kubectl("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=2")
     wait_for(lambda: cluster.get("quota/gpus").get("status", {}).get("used"), "the quota to count")
     nowhere = {"pod": {"nodeSelector": {"no": "node"}}, "parallelism": {"data": 3}}
-    status = cluster.submit(manifest("large", "python", **nowhere)).wait(reason="PodRefused")
+    job = cluster.submit(manifest("job", "python", elastic={"dataSizes": [2, 3]}, **nowhere))
+    status = job.wait(reason="PodRefused")
     assert "workers together have exceeded quota: gpus" in condition(status, "Running")["message"]
-    cluster.submit(manifest("elastic", "python", elastic={"dataSizes": [2, 3]}, **nowhere))
-    (placement,) = wait_for(lambda: cluster.get("placements")["items"], "the job that can shrink to be queued")
-    assert placement["metadata"]["name"] == "elastic"
+    assert not cluster.get("placements")["items"]
+    cluster.kubectl("scale", "tj/job", "--replicas=2")
+    wait_for(lambda: cluster.get("placements")["items"], "the job to be queued at a size that the quota allows")
 
 
 def test_one_jobs_credentials_get_nothing_of_another_and_no_role_makes_a_pod_one_of_its_own(cluster):
@@ -130,6 +131,8 @@ def test_one_jobs_credentials_get_nothing_of_another_and_no_role_makes_a_pod_one
         assert "only Shunter sets" in attempt(cluster, "owner", "create", "-f-", document=made)
         assert "only Shunter sets" in patch(cluster, "owner", "pod/plain", {"metadata": claim})
         assert "only Shunter sets" in patch(cluster, "owner", f"pod/{pods[0]}", {"metadata": claim})
+    relabelled = {"metadata": {"labels": genuine["labels"]}}
+    assert "only Shunter sets" in patch(cluster, "owner", "pod/plain", relabelled, "--subresource=status")
     assert "created" in attempt(cluster, "owner", "create", "-f-", document=pod | {"metadata": {"name": "other"}})
     assert "patched" in patch(cluster, "owner", f"pod/{pods[0]}", {"metadata": {"labels": {"a": "b"}}})
     for target, change, words in (

@@ -57,9 +57,12 @@ async def isolate(kube: Kube, job: TrainingJob, common: Json, rules: NetworkRule
 
 
 def whole_gang(job: TrainingJob, common: Json) -> Json | None:
-    """One pod that asks for the accelerators of the job at its smallest size. None if a single pod does already."""
+    """One pod that asks for the accelerators of all workers. None if a single pod does already.
+
+    An elastic job counts at its full size, since the scheduler knows no quota, and would preempt for that size.
+    """
     spec = job.spec
-    slots, found = spec.parallelism.at(min(spec.sizes)).world_size // spec.ranks_per_slot, accelerators(spec.trainer)
+    slots, found = spec.slots, accelerators(spec.trainer)
     if slots == 1 or not found:
         return None
     pod = copy.deepcopy(common)

@@ -41,9 +41,9 @@ def test_a_job_does_not_share_its_policy_with_an_earlier_one_of_its_name():
     assert len({network_policy(job(uid=uid), {}, NetworkRules())["metadata"]["name"] for uid in "12"}) == 2
 
 
-def test_a_quota_is_asked_for_the_accelerators_of_the_smallest_size():
+def test_a_quota_is_asked_for_the_accelerators_of_the_full_size():
     resources = {"resources": {"limits": {"amd.com/gpu": 8, "cpu": 4}}}
     elastic = job(resources, parallelism={"data": 64}, elastic={"dataSizes": [24, 64]})
     asked = whole_gang(elastic, elastic.spec.template)["spec"]["containers"][0]["resources"]
-    assert asked == {"limits": {"amd.com/gpu": 24, "cpu": 4}, "requests": {"amd.com/gpu": 24}}
+    assert asked == {"limits": {"amd.com/gpu": 64, "cpu": 4}, "requests": {"amd.com/gpu": 64}}
     assert elastic.spec.trainer["resources"]["limits"]["amd.com/gpu"] == 8

@@ -76,7 +76,7 @@ metadata:
 spec:
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [CREATE, UPDATE]}
   matchConditions:
     - {name: not-shunter, expression: "request.userInfo.username != '{{ $operator }}'"}
   variables:

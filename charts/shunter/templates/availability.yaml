@@ -81,6 +81,7 @@ spec:
     resourceRules:
       - {apiGroups: [shunter.dev], apiVersions: ["*"], resources: ["*/*"], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, nodes], operations: [CREATE, UPDATE, DELETE]}
+      - {apiGroups: [networking.k8s.io], apiVersions: [v1], resources: [networkpolicies], operations: [CREATE, UPDATE]}
   validations:
     - expression: >-
         !request.userInfo.?extra['authentication.kubernetes.io/pod-uid'].orValue([]).exists(uid,
