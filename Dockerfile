@@ -2,6 +2,7 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
+ARG PIP_INDEX_URL
 COPY . /source
 # With a folder named wheels in the context, pip takes the dependencies from there.
 RUN python3 -m venv /opt/shunter \

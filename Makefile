@@ -10,6 +10,8 @@ LINUX_ONLY := $(if $(filter Linux,$(shell uname)),,--ignore=tests/runtime --igno
 # What kind cannot give: a bare control plane needs root and Linux, and Prometheus comes from apt.
 NEEDS_MORE := $(if $(filter Linux0,$(shell uname)$(shell id -u)),,--ignore=e2e/test_scheduler.py) \
 	$(if $(shell command -v apt-get),,--ignore=e2e/test_monitoring.py)
+# macOS has a make that is too old for this.
+IN_ORDER := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 # Two sandboxes in namespaces, or one on kind, which is much heavier.
 WORKERS = $(shell $(BIN)/python -c 'from shunter_sandbox import engine; print(0 if engine() == "kind" else 2)')
 
@@ -21,7 +23,7 @@ demo: $(READY)
 
 # The end-to-end tests spend much of their time waiting, so the others run beside them.
 test: $(READY)
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target --keep-going e2e lint unit
+	@$(MAKE) --no-print-directory --jobs=2 $(IN_ORDER) --keep-going e2e lint unit
 
 test-all:
 	@$(MAKE) --no-print-directory test MARKS=

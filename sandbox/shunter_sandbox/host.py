@@ -81,7 +81,7 @@ def require(reasons: list[str]) -> None:
 
 def shortages(room: Room, layout: Layout, cache: Path) -> list[str]:
     nodes = len(layout.all_nodes)
-    memory_bytes, disk_bytes, inotify_instances = GIB + nodes * GIB // 4, 2 * GIB, 12 * nodes
+    memory_bytes, disk_bytes = GIB + nodes * GIB // 4, 2 * GIB
     reasons = []
     if room.memory_bytes < memory_bytes:
         reasons.append(
@@ -93,12 +93,20 @@ def shortages(room: Room, layout: Layout, cache: Path) -> list[str]:
             f"{cache} needs {disk_bytes / GIB:.1f} GiB of disk, but {room.disk_bytes / GIB:.1f} GiB is free. "
             "Free some, or set SHUNTER_HOME to a folder on another disk."
         )
-    if room.inotify_instances < inotify_instances:
-        reasons.append(
-            f"{nodes} nodes need {inotify_instances} inotify instances, but the limit is {room.inotify_instances}. "
-            f"Raise it: sysctl fs.inotify.max_user_instances={max(1024, 2 * inotify_instances)}"
-        )
-    return reasons
+    return reasons + _inotify_shortage(room.inotify_instances, nodes, 12)
+
+
+def missing_for_kind(layout: Layout) -> list[str]:
+    """Each of kind's nodes also runs systemd. Off Linux the limit is that of Docker's virtual machine."""
+    if sys.platform != "linux":
+        return []
+    return _inotify_shortage(_measure_room().inotify_instances, len(layout.all_nodes), 32)
+
+
+def _inotify_shortage(limit: int, nodes: int, each: int) -> list[str]:
+    advice = f"Raise it: sysctl fs.inotify.max_user_instances={max(1024, 2 * nodes * each)}"
+    reason = f"{nodes} nodes need {nodes * each} inotify instances, but the limit is {limit}. {advice}"
+    return [reason] if limit < nodes * each else []
 
 
 def _measure_room() -> Room:

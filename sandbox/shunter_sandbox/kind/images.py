@@ -84,7 +84,7 @@ class Builder:
             base = f"--build-arg=BASE={self._base()}"
             with tempfile.TemporaryDirectory(dir=folder) as context:
                 self._fill_context(Path(context), files)
-                self._docker("build", base, f"--tag={SHUNTER_IMAGE}", context)
+                self._docker("build", base, "--build-arg=PIP_INDEX_URL", f"--tag={SHUNTER_IMAGE}", context)
             self._docker("build", base, f"--tag={TRAINER_IMAGE}", "-", stdin=trainer)
             self._docker("save", f"--output={folder / 'images.tar'}", SHUNTER_IMAGE, TRAINER_IMAGE)
 
@@ -119,10 +119,11 @@ class Builder:
         def build(folder: Path) -> None:
             self._progress(f"Installing PyTorch and NIXL into {folder} (first run only; can take minutes)")
             options = [f"--volume={folder}:/packages", "--env=PIP_INDEX_URL", "--env=PIP_EXTRA_INDEX_URL"]
+            options += [f"--user={os.getuid()}:{os.getgid()}", "--env=HOME=/tmp"]  # so that its owner can delete it
             if self._offline:
                 wheels = debian.wheels(requirements, _CONSTRAINTS, self._progress)
                 options += [f"--volume={wheels}:/wheels:ro", "--env=PIP_FIND_LINKS=/wheels"]
-            script = 'python3 -m venv /pip && /pip/bin/pip install --no-cache-dir --target=/packages "$@"'
+            script = 'python3 -m venv /tmp/pip && /tmp/pip/bin/pip install --no-cache-dir --target=/packages "$@"'
             try:
                 self._docker("run", "--rm", *options, self._base(), "sh", "-c", script, "-", *requirements)
             except SandboxError as error:

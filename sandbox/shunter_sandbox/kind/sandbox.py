@@ -61,7 +61,7 @@ class KindSandbox(Sandbox):
 
     @classmethod
     def _create(cls, state: State, layout: Layout, progress: Progress) -> Self:
-        host.require(images.missing())
+        host.require(images.missing() + host.missing_for_kind(layout))
         if without_stock := _missing_for_stock(progress):
             if without_own := host.missing(layout) or ([] if system_tools.has_apt() else ["It has no apt."]):
                 host.require([*without_stock, *(f"Without Docker: {reason}" for reason in without_own)])
