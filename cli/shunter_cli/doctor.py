@@ -32,7 +32,7 @@ def command(
     """
     findings = with_cluster(kubeconfig, context, _examine)
     if output is Format.JSON:
-        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+        print(json.dumps({"findings": [finding._asdict() for finding in findings]}, indent=2))
     else:
         for state, subject, message in findings:
             print(printable(f"{state:8} {subject:11} {message}"))

@@ -36,17 +36,17 @@ def command(
     gpus: Annotated[int | None, whole("In the job.", 1, 8 * MAX_WORLD_SIZE, scaled=True)] = None,
     nodes: Annotated[int | None, whole("Instead of --gpus.", 1, MAX_WORLD_SIZE, scaled=True)] = None,
     gpus_per_node: Annotated[int, whole("In each node.", 1, 64)] = 8,
-    failure_rate: Annotated[float, number("Failures per 1,000 node-days. Clusters see 1 to 7.", 0, 1000)] = 1.2,
+    fault_rate: Annotated[float, number("Failures per 1,000 node-days. Clusters see 1 to 7.", 0, 1000)] = 1.2,
     links: Annotated[int, whole("Links whose failure stops the job, beside its nodes.", 0, 10**9, scaled=True)] = 0,
     link_years: Annotated[float, number("A link fails once in this time.", 0.001, 1e6)] = 5,
     percentile: Annotated[float, number("Standbys cover a day's failures on this share of days.", 1, 99.9999)] = 99,
     step_seconds: Annotated[float, number("The time of a step.", 0.001, _LONG)] = 2,
     checkpoint_steps: Annotated[int | None, whole("Between checkpoints. Default: the best.", 1, 10**9)] = None,
-    checkpoint_seconds: Annotated[float, number("For which a checkpoint stops the job.", 0, _LONG)] = 10,
+    checkpoint_stall_seconds: Annotated[float, number("For which a checkpoint stops the job.", 0, _LONG)] = 10,
     detect_seconds: Annotated[float, number("From a failure until the job knows of it.", 0, _LONG)] = 3,
-    replace_seconds: Annotated[float, number("To get a node and start a pod, with no standby.", 0, _LONG)] = 300,
+    new_pod_seconds: Annotated[float, number("To get a node and start a pod, with no standby.", 0, _LONG)] = 300,
     restart_seconds: Annotated[float, number("To start the processes and form their groups.", 0, _LONG)] = 20,
-    load_seconds: Annotated[float, number("To read a checkpoint.", 0, _LONG)] = 60,
+    checkpoint_load_seconds: Annotated[float, number("To read a checkpoint.", 0, _LONG)] = 60,
     state_gigabytes: Annotated[float, number("Of one GPU, to be read from a peer.", 0, 1e5)] = 80,
     gigabits: Annotated[float, number("The network's speed for each GPU.", 0.001, 1e5)] = 400,
     replica_gpus: Annotated[int, whole("What an elastic job gives up for a failed node.", 1, MAX_WORLD_SIZE)] = 128,
@@ -61,12 +61,12 @@ def command(
     if not nodes and not links:
         raise InputError("the job has no size. Give --gpus, --nodes or --links")
     causes = {
-        "nodes": reliability.time_between_failures(nodes, reliability.node_lifetime(failure_rate)),
+        "nodes": reliability.time_between_failures(nodes, reliability.node_lifetime(fault_rate)),
         "links": reliability.time_between_failures(links, link_years * YEAR),
     }
     causes = {cause: seconds for cause, seconds in causes.items() if seconds < inf}
     if not causes:
-        raise InputError("nothing ever fails. Raise --failure-rate, or give --links")
+        raise InputError("nothing ever fails. Raise --fault-rate, or give --links")
     between = 1 / sum(1 / seconds for seconds in causes.values())
     found: Json = {"secondsBetweenFailures": between, "failuresPerDay": DAY / between, "secondsByCause": causes}
     if nodes:
@@ -74,16 +74,16 @@ def command(
         durations = Durations(
             step=step_seconds,
             detect=detect_seconds,
-            replace=replace_seconds,
+            new_pod=new_pod_seconds,
             restart=restart_seconds,
-            load=load_seconds,
-            copy=copy,
-            checkpoint_pause=checkpoint_seconds,
+            checkpoint_load=checkpoint_load_seconds,
+            peer_copy=copy,
+            checkpoint_stall=checkpoint_stall_seconds,
             repair=repair_hours * 3600,
         )
         # A dead link takes its node out of the job too.
         standbys = reliability.standbys_for(nodes, 1000 * DAY / between / nodes, percentile)
-        best = max(round(reliability.checkpoint_interval(checkpoint_seconds, between) / step_seconds), 1)
+        best = max(round(reliability.checkpoint_interval(checkpoint_stall_seconds, between) / step_seconds), 1)
         steps, replicas = checkpoint_steps or best, gpus // max(replica_gpus, gpus_per_node)
         idle = standbys / (nodes + standbys)
         losses = reliability.losses(durations, between, steps, idle_share=idle, replicas=replicas)
@@ -117,7 +117,7 @@ def _text(found: Json, percentile: float) -> str:
     for way, loss in found["recoveries"].items():
         lost = [figure(days) if days else "-" for days in loss["gpuDaysLost"].values()]
         rows.append([_WAYS[way], *lost, f"{loss['effectiveTrainingTime']:.1%}"])
-    assumed = ", ".join(f"{name.replace('Pause', '')} {span(time)}" for name, time in seconds.items())
+    assumed = ", ".join(f"{name} {span(time)}" for name, time in seconds.items())
     elastic = f"Elastic drops one of {found['replicas']:,} replicas until the repair."
     lines += [
         f"{count(found['standbys'], 'standby')} beside {count(found['nodes'], 'node')} would cover a day's failures "

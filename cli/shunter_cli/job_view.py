@@ -29,7 +29,7 @@ class Place:
     ranks: list[int]
     coordinates: dict[str, list[int]]  # for each axis of more than one rank, the positions of these ranks
     node: str
-    domains: list[str]
+    domains: dict[str, str]  # by level
     pod: str
     state: str
 
@@ -47,15 +47,16 @@ class JobView:
     def of(
         cls, job: Json, placement: Json | None, pods: Sequence[Json], events: Sequence[Json], topology: Topology
     ) -> Self:
-        status = JobStatus.model_validate(job.get("status", {}))
-        granted = PlacementStatus.model_validate((placement or {}).get("status", {}))
+        status = JobStatus.stored(job.get("status", {}))
+        granted = PlacementStatus.stored((placement or {}).get("status", {}))
         by_name = {pod["metadata"]["name"]: pod for pod in pods}
         by_node = {pinned_node(pod): pod for pod in pods if not pod["metadata"].get("deletionTimestamp")}
 
         def place(node: str, pod: Json | None, absent: str, slot: int | None = None) -> Place:
             ranks, coordinates = _ranks(spec, slots, slot) if spec and slot is not None else ([], {})
             name, state = (pod["metadata"]["name"], _state(pod)) if pod else ("", absent)
-            return Place(slot, ranks, coordinates, node, list(topology.path(node)) if node else [], name, state)
+            domains = dict(zip((one.name for one in topology.levels), topology.path(node), strict=True)) if node else {}
+            return Place(slot, ranks, coordinates, node, domains, name, state)
 
         try:
             spec = observe.job(job)[0].spec
@@ -131,7 +132,9 @@ def placement_table(view: JobView, everything: bool = False) -> list[str]:
     for place in shown:
         slot = "standby" if place.slot is None else str(place.slot)
         positions = [spans(place.coordinates.get(axis, [])) for axis in axes]
-        rows.append([slot, spans(place.ranks), *positions, place.node, "/".join(place.domains), place.pod, place.state])
+        rows.append(
+            [slot, spans(place.ranks), *positions, place.node, "/".join(place.domains.values()), place.pod, place.state]
+        )
     hidden = len(places) - len(shown)
     return _columns(rows) + ([f"and {hidden} more; --all lists them"] if hidden else [])
 

@@ -20,13 +20,14 @@ def up(
     pods: Annotated[int, typer.Option(help="Groups of ToRs.")] = Layout.pods,
     tors_per_pod: Annotated[int, typer.Option(help="ToR switches in each group.")] = Layout.tors_per_pod,
     nodes_per_tor: Annotated[int, typer.Option(help="Nodes under each ToR.")] = Layout.nodes_per_tor,
-    gpus: Annotated[int, typer.Option(help="GPUs that each node advertises.")] = Layout.gpus,
+    gpus_per_node: Annotated[int, typer.Option(help="GPUs that each node advertises.")] = Layout.gpus,
     with_shunter: Annotated[bool, typer.Option("--install/--no-install", help="Install Shunter's chart.")] = True,
     name: Name = "default",
 ) -> None:
     """Start the cluster, install Shunter, and leave it running."""
     with sandbox_errors():
-        sandbox = Sandbox.up(name, Layout(pods, tors_per_pod, nodes_per_tor, gpus), detach=True, progress=print)
+        layout = Layout(pods, tors_per_pod, nodes_per_tor, gpus_per_node)
+        sandbox = Sandbox.up(name, layout, detach=True, progress=print)
         try:
             if with_shunter:
                 print("Installing Shunter")

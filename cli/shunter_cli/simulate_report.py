@@ -15,7 +15,6 @@ from shunter_simulator.replay.jobs import POLICIES
 from shunter_simulator.replay.ledger import CAUSES, COMMUNICATION_SHARE
 from shunter_simulator.replay.study import BETWEEN_AMNESIAS, Run, Scenario
 
-VERSION = 1
 _NAMED_JOBS = 3
 
 
@@ -162,7 +161,6 @@ class Report:
     def to_json(self) -> Json:
         site, advice, room = self.scenario.site, self.advice, self.headroom
         return {
-            "version": VERSION,
             "days": self.chief.seconds / DAY,
             "nodes": len(site.names),
             "gpus": site.all_gpus,

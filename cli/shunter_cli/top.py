@@ -63,7 +63,7 @@ def command(
         await view.read()
         if output == Format.JSON:
             now = time.time()
-            found = [one.summary(now) for one in view.jobs] if job is None else view.jobs[0].details(now)
+            found = {"jobs": [one.summary(now) for one in view.jobs]} if job is None else view.jobs[0].details(now)
             print(json.dumps(found, indent=2))
         elif once or not sys.stdout.isatty() or console.is_dumb_terminal:
             console.print(Group(*view.body(console.width)), soft_wrap=True)

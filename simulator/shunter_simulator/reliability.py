@@ -82,15 +82,15 @@ class Durations:
     step: float
     detect: float
     """From a failure until the job knows of it."""
-    replace: float
+    new_pod: float
     """To get a node, pull its image and start a pod, where no standby waits."""
     restart: float
     """To start the processes and form their groups."""
-    load: float
+    checkpoint_load: float
     """To read a checkpoint."""
-    copy: float
+    peer_copy: float
     """To read one rank's state from a peer's memory."""
-    checkpoint_pause: float
+    checkpoint_stall: float
     """For which a checkpoint stops the job."""
     repair: float
     """Until a failed node is back, or another is free."""
@@ -128,13 +128,13 @@ def losses(
     for way in WAYS if replicas > 1 else WAYS[:-1]:
         from_disk = way in ("checkpoint", "standby")
         steps = checkpoint_steps if from_disk else 1
-        waiting = durations.detect + durations.restart + (durations.replace if way == "checkpoint" else 0)
-        reading = durations.load if from_disk else durations.copy
-        pause = durations.checkpoint_pause if from_disk else 0
+        waiting = durations.detect + durations.restart + (durations.new_pod if way == "checkpoint" else 0)
+        reading = durations.checkpoint_load if from_disk else durations.peer_copy
+        pause = durations.checkpoint_stall if from_disk else 0
         effective = effective_share(steps * durations.step, pause, waiting + reading, between_failures)
         shrunk = 0.0
         if way == "elastic":
-            growing = durations.restart + durations.copy
+            growing = durations.restart + durations.peer_copy
             shrunk = durations.repair / replicas + growing
             # A replica is whole while none of its nodes is under repair.
             effective *= float(np.exp(-shrunk / between_failures))

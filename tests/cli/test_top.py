@@ -66,7 +66,7 @@ def test_without_a_terminal_it_prints_one_frame(shunter):
 
 
 def test_json_has_the_figures_and_the_advice(shunter):
-    (row,) = json.loads(shunter("top", "-o", "json")[1])
+    (row,) = json.loads(shunter("top", "-o", "json")[1])["jobs"]
     assert (row["name"], row["effectiveTrainingTime"], row["trouble"]) == ("llama", 0.75, ["Frozen: n1"])
     assert json.loads(shunter("top", "llama", "-o", "json")[1])["timeSpent"] == spent(3, 1)
     found = json.loads(shunter("diagnose", "llama", "-o", "json")[1])

@@ -75,7 +75,7 @@ def test_the_first_of_many_links_fails_within_minutes(shunter):
 
 
 def test_failures_of_nodes_and_links_add_up(shunter):
-    found = shunter.json("estimate faults --nodes 1000 --failure-rate 2 --links 3650 --link-years 10")
+    found = shunter.json("estimate faults --nodes 1000 --fault-rate 2 --links 3650 --link-years 10")
     assert found["failuresPerDay"] == pytest.approx(2 + 1)
 
 
@@ -84,7 +84,7 @@ def test_the_work_lost_in_one_failure(shunter):
     found = shunter.json(f"{options} --gigabits 400")
     lost = {way: figures["gpuDaysLost"] for way, figures in found["recoveries"].items()}
     assert round(lost["checkpoint"]["finishedSteps"]) == 229
-    assert found["seconds"]["copy"] == 1.6
+    assert found["seconds"]["peerCopy"] == 1.6
     assert (round(lost["peerMemory"]["stepInFlight"], 1), round(lost["peerMemory"]["reading"], 2)) == (2.3, 1.85)
     assert lost["checkpoint"]["mean"] > lost["standby"]["mean"] > lost["elastic"]["mean"] > lost["peerMemory"]["mean"]
     assert " 229 " in shunter(options).out
@@ -98,7 +98,7 @@ def test_the_length_of_a_run(shunter):
 
 @pytest.mark.parametrize(("nodes", "standbys"), [(128, 2), (256, 2), (512, 3), (1024, 4)])
 def test_standbys_for_all_but_one_day_in_a_hundred(shunter, nodes, standbys):
-    assert shunter.json(f"estimate faults --nodes {nodes} --failure-rate 1.2 --percentile 99")["standbys"] == standbys
+    assert shunter.json(f"estimate faults --nodes {nodes} --fault-rate 1.2 --percentile 99")["standbys"] == standbys
 
 
 @pytest.mark.parametrize("rate", [0.3, 4.2, 70])
@@ -163,7 +163,7 @@ def test_a_sized_fabric_is_a_cluster_to_plan_on(shunter, tmp_path, options, tens
         ("fabric --ports 12.5", "not a whole number"),
         ("fabric --gpu TPU", "no GPU is known"),
         ("faults", "Give --gpus, --nodes or --links"),
-        ("faults --gpus 8 --failure-rate 0", "nothing ever fails"),
+        ("faults --gpus 8 --fault-rate 0", "nothing ever fails"),
         ("faults --gpus 8 --step-seconds 5m", "'5m' is not a number"),
     ],
 )
@@ -174,5 +174,5 @@ def test_bad_input_is_explained(shunter, command, words):
 
 
 def test_a_job_that_fails_faster_than_it_recovers_trains_nothing(shunter):
-    found = shunter.json("estimate faults --nodes 1000000 --failure-rate 1000 --links 1B")
+    found = shunter.json("estimate faults --nodes 1000000 --fault-rate 1000 --links 1B")
     assert found["recoveries"]["checkpoint"]["effectiveTrainingTime"] == 0
