@@ -47,6 +47,6 @@ if __name__ == "__main__":
     torch.optim.Adam([torch.zeros(1)])  # the first optimizer imports much, which the blocks then share
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        checkpoint = shutil.copytree(ROOT / "tests/runtime/checkpoint-format-1", Path("step-500"))
+        checkpoint = shutil.copytree(ROOT / "tests/runtime/checkpoints-1/plain", Path("step-500"))
         checkpoint_files.seal(checkpoint, 500, checkpoint_files.read_manifest(checkpoint)["degrees"], ranks=2)
         sys.exit(", ".join(str(block) for block in checked_as("python") if failed(block)) or None)

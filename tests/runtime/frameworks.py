@@ -141,6 +141,7 @@ def lightning(example, folder, settings):
 def main(name, folder, settings):
     if settings.pop("no_agent", False):
         del os.environ[FOLDER_VARIABLE]
+    os.chdir(folder)  # a released checkpoint names a relative one
     torch.set_num_threads(1)
     torch.manual_seed(0)
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / name / "train.py"))

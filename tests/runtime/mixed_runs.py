@@ -3,6 +3,7 @@
 from pathlib import Path
 
 SCRIPT = Path(__file__).with_name("mixed.py")
+RELEASED = Path(__file__).with_name("checkpoints-1")
 STEPS = 12
 FOR_EVER = 10**9
 

@@ -16,7 +16,7 @@ from shunter._library import checkpoint_files
 from shunter._library.shelf import Shelf
 from shunter._library.unpacking import unpack
 from shunter.protocol import Policy
-from tests.runtime.mixed_runs import FOR_EVER, SCRIPT, STEPS, flip_a_bit, pause, shown, whole_state
+from tests.runtime.mixed_runs import FOR_EVER, RELEASED, SCRIPT, STEPS, flip_a_bit, pause, shown, whole_state
 
 
 def names(folder):
@@ -150,7 +150,7 @@ def test_a_rank_0_that_was_cut_off_cannot_publish_once_a_later_generation_has_be
 
 
 def test_a_checkpoint_of_format_1_opens_and_one_of_a_later_format_is_refused(tmp_path):
-    folder = Path(__file__).with_name("checkpoint-format-1")
+    folder = RELEASED / "plain"
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.Adam(model.parameters())
     manifest = checkpoint_files.read_manifest(folder)
@@ -163,3 +163,10 @@ def test_a_checkpoint_of_format_1_opens_and_one_of_a_later_format_is_refused(tmp
     (tmp_path / "shunter.json").write_text(json.dumps(manifest | {"format": 2}))
     with pytest.raises(SnapshotError, match="has format 2, but this release reads 1"):
         checkpoint_files.read_manifest(tmp_path)
+
+
+def test_a_sharded_checkpoint_of_format_1_gives_each_rank_what_it_had(pool, tmp_path):
+    pool.policy = Policy(checkpoint_path=str(shutil.copytree(RELEASED / "mixed", tmp_path / "job")))
+    restored = pool.train(pool.pods(2), [SCRIPT, 5], shard=2)
+    assert (restored.step, restored.source) == (4, "Checkpoint")
+    assert list(map(" ".join, shown(pool)["restored"])) == (RELEASED / "mixed.txt").read_text().splitlines()

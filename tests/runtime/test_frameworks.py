@@ -5,6 +5,7 @@ draws random numbers too. The runs to compare with have no agent, so the callbac
 """
 
 import json
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from shunter._frameworks.cursor import Cursor
 from shunter._frameworks.history import LIMIT_BYTES, LogTail, entries
 from shunter._frameworks.patches import Patches
 from shunter._local import Paths
+from shunter.protocol import Policy
+from tests.runtime.mixed_runs import RELEASED
 from tests.runtime.pods import Pool, pod_maker, wait_for
 
 SCRIPT = Path(__file__).with_name("frameworks.py")
@@ -96,6 +99,17 @@ def test_faults_within_and_between_epochs_cost_one_step_and_change_nothing(job, 
 
     assert job.samples() == {step: samples[step] for step in range(7, 15)}
     assert job.said("result") == result
+
+
+@each_framework
+@pytest.mark.thorough
+def test_a_checkpoint_of_format_1_goes_on_in_the_middle_of_its_epoch(job, undisturbed, framework, tmp_path):
+    job = job(framework, **{"stateful": True} if framework == "lightning" else {})
+    (result,), samples = undisturbed(job)
+    job.pool.policy = Policy(checkpoint_path=str(shutil.copytree(RELEASED / framework, tmp_path / "released")))
+    assert job.train() == "Checkpoint"
+    assert job.samples() == {step: samples[step] for step in range(7, 15)}
+    assert len(job.said("result")[0]["log"]) == len(result["log"])
 
 
 @pytest.mark.parametrize(

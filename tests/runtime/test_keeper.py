@@ -7,10 +7,11 @@ import weakref
 import pytest
 
 from shunter._keeper import server
-from shunter._keeper.errors import CorruptError, NoSpaceError, PeerError
+from shunter._keeper.errors import CorruptError, NoSpaceError, PeerError, SnapshotError
 from shunter._keeper.keeper import Keeper, Role
 from shunter._keeper.memory import BLOCK_BYTES, Memory
 from shunter._keeper.nixl import Nixl, NixlUnavailableError
+from shunter._keeper.peer import Peers
 from shunter._keeper.store import Label
 from shunter._keeper.transports import allowed_transports, only_rdma
 
@@ -186,3 +187,17 @@ def test_a_holder_without_room_is_an_error_unless_it_is_a_standby(tmp_path, caps
     keeper.assume(Role("key", 1, address, [address]))
     keeper.protect("piece", TAG, (1, 6), 1)
     assert "step 7 has no copy on a standby" in capsys.readouterr().err
+
+
+def test_a_keeper_of_a_later_release_may_say_more_and_is_told_what_this_one_cannot_do(tmp_path):
+    _, address = holding(tmp_path, nixl=None)
+    with Peers().ask(address, "key", {"op": "labels", "generation": 1, "new": 1}) as (answer, _):
+        (label,) = answer["labels"]
+    released = {"piece": "piece", "tag": [1, 7], "size": 5, "needs": [], "data": 0}
+    assert {key: label[key] for key in released} == released
+    assert Label.from_json(label | {"new": 1}) == Label.from_json(label)
+    with (
+        pytest.raises(SnapshotError, match="earlier release"),
+        Peers().ask(address, "key", {"op": "a", "generation": 1}),
+    ):
+        pass

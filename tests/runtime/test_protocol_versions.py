@@ -10,10 +10,10 @@ import pytest
 
 from shunter import protocol
 
-# Each message's fields and their types, as agents of protocol 1 have them. Add to it, and change nothing in it.
+# Each message's fields and their types, as agents of protocol 1 have them. Change nothing in it.
 RELEASED = json.loads(Path(__file__).with_name("protocol-1.json").read_text())
 # An agent refuses a value that it does not know, so only what it sends may gain values.
-READ_BY_AGENTS = ("Orders", "LinkTest")
+READ_BY_AGENTS = ("Setup", "Policy", "Orders", "LinkTest")
 
 
 def spelt(kind):

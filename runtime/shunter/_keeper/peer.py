@@ -1,4 +1,8 @@
-"""Requests from one keeper to another, signed with the job's key and marked with the sender's generation."""
+"""Requests from one keeper to another, signed with the job's key and marked with the sender's generation.
+
+After an upgrade a job has keepers of two releases. So keys and operations are only ever added: an unknown key is passed
+over, and an unknown operation is answered with an error.
+"""
 
 from __future__ import annotations
 

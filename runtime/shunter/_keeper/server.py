@@ -138,6 +138,8 @@ def _serve_peer(keeper: Keeper, channel: Channel) -> None:
                     keep = as_tag(request["keep"])
                     keeper.copy(_caller(channel, request), request["piece"], _tag(request), keep, request["generation"])
                 channel.send({})
+            case later:
+                raise SnapshotError(f"this keeper is of an earlier release, and does not know {later!r}")
     except SnapshotError as error:
         channel.send(as_answer(error))
 

@@ -39,9 +39,10 @@ class Label:
 
     @classmethod
     def from_json(cls, value: Json) -> Label:
+        """A peer of a later release may say more."""
         generation, step = value["tag"]
-        fields: Json = value | {"tag": (generation, step), "needs": tuple(value["needs"])}
-        return cls(**fields)
+        piece, size, checksum = value["piece"], value["size"], value["checksum"]
+        return cls(piece, (generation, step), size, checksum, tuple(value["needs"]), value["data"])
 
 
 class Buffer(Memory):
