@@ -3,8 +3,8 @@
 The ranks form a tree of plain sockets, so each has a few connections however large the job is, and a background
 thread can use it without regard to the order of the script's collectives.
 
-After an upgrade a job has ranks of two releases. Each generation begins with `finding`'s exchange, in which unknown keys
-are passed over. Any other message, and the format of snapshots, may change only once all ranks have agreed to it there.
+After an upgrade a job has ranks of two releases. Each generation begins with `finding`'s exchange, which passes over
+unknown keys. Any other message, and the format of snapshots, may change only once all ranks have agreed to it there.
 """
 
 from __future__ import annotations
