@@ -6,6 +6,7 @@ import socket
 import ssl
 import time
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +28,7 @@ from shunter_api.pods import owning_job
 from shunter_operator.cache import Cache, JobRecord
 from shunter_operator.lines import Connection, Door, LongLineError, callers, listen
 from shunter_operator.messages import read_report, write_orders
-from shunter_operator.recovery.world import Agent
+from shunter_operator.recovery.world import Agent, Told
 from shunter_operator.settings import Settings
 
 _TOKEN_REVIEWS = Resource("authentication.k8s.io/v1", "tokenreviews")
@@ -53,7 +54,18 @@ class _Session:
     heard: float
     report: Report | None = None
     failed_at: float = 0.0
-    sent: Orders | None = None
+    told: Told | None = None
+    sent: bytes = b""
+
+
+Letter = tuple[_Session, Told, bytes]
+
+
+def send(letters: Iterable[Letter]) -> None:
+    for session, told, line in letters:
+        if not session.connection.closed:
+            session.told, session.sent = told, line
+            session.connection.send(line)
 
 
 class Endpoint:
@@ -84,22 +96,22 @@ class Endpoint:
             if (one := self._sessions.get(pod.uid)) and one.report
         }
 
-    def send(self, pod_uid: str, orders: Orders) -> None:
-        session = self._sessions.get(pod_uid)
-        if session and not (session.sent and vars(session.sent) == vars(orders)) and not session.connection.closed:
-            session.sent = orders
-            session.connection.send(write_orders(orders))
+    def letters(self, orders: Mapping[str, Told]) -> list[Letter]:
+        """For the pods, by UID, that have not had these orders yet."""
+        lines = zip(map(self._sessions.get, orders), orders.values(), write_orders(orders.values()), strict=True)
+        return [(session, told, line) for session, told, line in lines if session and session.sent != line]
 
     def release(self, record: JobRecord) -> None:
         """Nobody will read these pods' memory, so none is to stay for a handover."""
-        for pod in record.pods.values():
-            if (session := self._sessions.get(pod.uid)) and session.sent:
-                self.send(pod.uid, replace(session.sent, handover=False, checkpoint_first=False))
+        last = {pod.uid: one.told for pod in record.pods.values() if (one := self._sessions.get(pod.uid)) and one.told}
+        freed = {"handover": False, "checkpoint_first": False}
+        send(self.letters({uid: Told(told.shared, {**told.own, **freed}) for uid, told in last.items()}))
 
     def forget_gone_pods(self) -> None:
         present = {pod.uid for record in self._cache.jobs.values() for pod in record.pods.values()}
-        for uid in self._sessions.keys() - present:
-            self.send(uid, Orders("fenced"))
+        gone = self._sessions.keys() - present
+        send(self.letters(dict.fromkeys(gone, Told(Orders("fenced"), {}))))
+        for uid in gone:
             self._sessions.pop(uid).connection.close()
 
     async def _accept(self, tls: ssl.SSLContext, listener: socket.socket) -> None:
@@ -178,7 +190,7 @@ def _hear(uid: str, session: _Session, line: bytes) -> None:
     session.report = report
     if report.failure and (not old or (old.generation, old.failure) != (report.generation, report.failure)):
         session.failed_at = session.heard
-        if report.failure.kind != "network" and session.sent and session.sent.action == "run":
+        if report.failure.kind != "network" and session.told and session.told.shared.action == "run":
             record.hurry()
     if old and uid in record.halting:
         # Nothing can be published before the last has stopped, so only news of a lost pod is worth a decision.

@@ -8,10 +8,12 @@ import asyncio
 import contextlib
 import logging
 import resource
+import select
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from typing import ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
@@ -30,6 +32,36 @@ class LongLineError(ValueError):
         super().__init__(f"it sent a line of more than {limit:,} bytes")
 
 
+class _Readers:
+    """Calls a function for each socket that can be read. It costs a fraction of the loop's own `add_reader`."""
+
+    _of_loop: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, "_Readers"]] = WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self._poll = select.epoll()
+        self._calls: dict[int, Callable[[], None]] = {}
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "_Readers":
+        if not (readers := cls._of_loop.get(loop)):
+            readers = cls._of_loop[loop] = cls()
+            loop.add_reader(readers._poll, readers._call)
+        return readers
+
+    def add(self, number: int, call: Callable[[], None]) -> None:
+        self._poll.register(number, select.EPOLLIN)
+        self._calls[number] = call
+
+    def remove(self, number: int) -> None:
+        if self._calls.pop(number, None):
+            self._poll.unregister(number)
+
+    def _call(self) -> None:
+        for number, _ in self._poll.poll(0, len(self._calls) or 1):
+            if call := self._calls.get(number):
+                call()
+
+
 class Connection:
     """Call `shake_hands`, then `first_line` if that needs an answer before the rest is read, then `follow`."""
 
@@ -42,6 +74,7 @@ class Connection:
             plain, server_side=not server_name, do_handshake_on_connect=False, server_hostname=server_name
         )
         self._loop, self._number = asyncio.get_running_loop(), self._socket.fileno()
+        self._readers = _Readers.of(self._loop)
         self._unread = self._unsent = b""
         self._waiting: asyncio.Future[None] | None = None
 
@@ -74,11 +107,11 @@ class Connection:
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
                 pass
             except Exception as error:  # noqa: BLE001 (it is raised in the task that waits)
-                self._loop.remove_reader(self._number)
+                self._readers.remove(self._number)
                 self._wake(error)
 
         take(b"")
-        await self._wait(self._loop.add_reader, self._loop.remove_reader, read)
+        await self._wait(self._readers.add, self._readers.remove, read)
 
     def send(self, data: bytes) -> None:
         """It never waits. A peer that has stopped reading is cut off."""
@@ -96,7 +129,7 @@ class Connection:
     def close(self) -> None:
         if not self.closed:
             self.closed, self._unsent = True, b""
-            self._loop.remove_reader(self._number)
+            self._readers.remove(self._number)
             self._loop.remove_writer(self._number)
             self._socket.close()
             self._wake(ConnectionAbortedError("the connection was closed"))
@@ -125,12 +158,12 @@ class Connection:
             try:
                 return attempt()
             except ssl.SSLWantReadError:
-                await self._wait(self._loop.add_reader, self._loop.remove_reader, self._wake)
+                await self._wait(self._readers.add, self._readers.remove, self._wake)
             except ssl.SSLWantWriteError:
                 await self._wait(self._loop.add_writer, self._loop.remove_writer, self._wake)
 
     async def _wait(
-        self, add: Callable[[int, Callable[[], None]], None], remove: Callable[[int], bool], ready: Callable[[], None]
+        self, add: Callable[[int, Callable[[], None]], None], remove: Callable[[int], object], ready: Callable[[], None]
     ) -> None:
         if self.closed:
             raise ConnectionAbortedError("the connection was closed")

@@ -3,12 +3,14 @@
 The runtime may not depend on pydantic, and the operator may.
 """
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator, to_json
 
-from shunter.protocol import LARGEST, Orders, Report, decode
+from shunter.protocol import LARGEST, Report, decode
+from shunter_operator.recovery.world import Told
 
 
 def _bounded(schema: Any) -> Any:
@@ -32,5 +34,11 @@ def read_report(line: bytes) -> Report:
     return report
 
 
-def write_orders(orders: Orders) -> bytes:
-    return to_json(vars(orders)) + b"\n"
+def write_orders(orders: Collection[Told]) -> Iterator[bytes]:
+    """A line for each."""
+    heads: dict[tuple[object, ...], bytes] = {}
+    for shared, own in orders:
+        if not (head := heads.get(key := (id(shared), *own))):
+            rest = to_json({name: value for name, value in vars(shared).items() if name not in own})
+            head = heads[key] = rest[:-1] + b"," * bool(own)
+        yield b"%b%b\n" % (head, to_json(own)[1:])

@@ -5,7 +5,7 @@ import contextlib
 import hmac
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -19,14 +19,17 @@ from shunter_api.placement import Placement
 from shunter_operator import objects, observe
 from shunter_operator.actions import Actions
 from shunter_operator.cache import Cache, JobRecord
-from shunter_operator.endpoint import Endpoint
+from shunter_operator.endpoint import Endpoint, send
 from shunter_operator.metrics import Metrics
+from shunter_operator.recovery.draft import Draft
 from shunter_operator.recovery.machine import decide, decide_invalid
-from shunter_operator.recovery.world import Complaint, Decision, Event, World
+from shunter_operator.recovery.orders import orders_of
+from shunter_operator.recovery.world import Complaint, Decision, Event, Told, World
 
 _RETRY_SECONDS = 1.0
 # While agents answer a halt, all else that concerns their job waits, for up to this long for each.
 _ANSWER_SECONDS = 0.00025
+_SENDING_SECONDS = 0.005  # for a request to be on its way
 log = logging.getLogger(__name__)
 
 
@@ -89,7 +92,7 @@ class Reconciler:
             message = "; ".join(explain(error, TrainingJob))
             decision = decide_invalid(status, message, pods, time.time(), suspended=raw["spec"].get("suspend", False))
             services.endpoint.release(self._record)
-            self._record.halting = set()
+            draft = None
         else:
             job, status = valid, valid.status
             world = World(
@@ -109,21 +112,10 @@ class Reconciler:
                 size_problem=size_problem,
                 crowd=services.endpoint.crowd,
             )
-            decision = decide(world)
-            self._record.halting = _halting(world, decision)
-        answers_in = len(self._record.halting) * _ANSWER_SECONDS
-        self._rested_at = began + max(3 * (time.monotonic() - began), answers_in)
-
-        if decision.halt_at_once:
-            for name, orders in decision.orders.items():
-                if orders.action == "halt":
-                    services.endpoint.send(pods[name].uid, orders)
-        if decision.status != status:
-            await self._record_status(raw["metadata"]["resourceVersion"], decision.status)
-            services.metrics.note(status, decision.status)
+            decision = (draft := decide(world)).decision
+        self._rested_at = time.monotonic() + 2 * (time.monotonic() - began)
+        answers_in = await self._publish(raw, status, decision, draft)
         self._started = bool(decision.status.roster and decision.status.roster.pods)
-        for name, orders in decision.orders.items():
-            services.endpoint.send(pods[name].uid, orders)
         self._post(raw, decision.events)
         services.complain(decision.complaints)
         self._actions.doom(decision.delete)
@@ -139,17 +131,42 @@ class Reconciler:
             self._acting = asyncio.create_task(self._act(job, placement, decision, 2 * answers_in if seated else 0))
         return decision.again_in
 
+    async def _publish(self, raw: Json, old: JobStatus, decision: Decision, draft: Draft | None) -> float:
+        """Record the status, and then give the orders. Returns how long the agents may take to answer a halt."""
+        record, endpoint, roster = self._record, self._services.endpoint, decision.status.roster
+        record.halting = set()
+        recording = asyncio.create_task(self._record_status(raw, old, decision.status))
+        try:
+            # Orders are worked out while the API server is busy. Not a halt's: answers would be missed meanwhile.
+            if not (roster and roster.halted):
+                await asyncio.wait([recording], timeout=_SENDING_SECONDS)
+            began = time.monotonic()
+            orders = {draft.world.pods[name].uid: told for name, told in orders_of(draft).items()} if draft else {}
+            record.halting = _halting(draft, orders) if draft and roster and roster.halted else set()
+            letters, answers_in = endpoint.letters(orders), len(record.halting) * _ANSWER_SECONDS
+            self._rested_at = max(self._rested_at + 3 * (time.monotonic() - began), began + answers_in)
+            if decision.halt_at_once:
+                send(letter for letter in letters if letter[1].shared.action == "halt")
+                letters = [letter for letter in letters if letter[1].shared.action != "halt"]
+            await recording
+        finally:
+            recording.cancel()
+        send(letters)
+        return answers_in
+
     def _job(self, raw: Json) -> tuple[TrainingJob, str]:
         if not self._parsed or self._parsed[0] is not raw:
             self._parsed = raw, observe.job(raw)
         return self._parsed[1]
 
-    async def _record_status(self, resource_version: str, status: JobStatus) -> None:
+    async def _record_status(self, raw: Json, old: JobStatus, status: JobStatus) -> None:
         """Fails with 409 if the decision rested on a job that has changed since."""
+        if status == old:
+            return
         path = JOBS.path(self._namespace, self._name)
         patch = {
-            "metadata": {"resourceVersion": resource_version},
-            "status": status.model_dump(mode="json", by_alias=True),
+            "metadata": {"resourceVersion": raw["metadata"]["resourceVersion"]},
+            "status": _changes(raw.get("status", {}), status.model_dump(mode="json", by_alias=True)),
         }
         try:
             self._cache.put(JOBS, await self._kube.patch(f"{path}/status", patch))
@@ -161,6 +178,7 @@ class Reconciler:
                 if current:
                     self._cache.put(JOBS, current)
             raise
+        self._services.metrics.note(old, status)
 
     def _post(self, job: Json, events: Iterable[Event]) -> None:
         for event in events:
@@ -189,13 +207,23 @@ class Reconciler:
             log.warning("%s/%s: %s", self._namespace, self._name, error, exc_info=not isinstance(error, ApiError))
 
 
-def _halting(world: World, decision: Decision) -> set[str]:
-    if not (roster := decision.status.roster) or not roster.halted:
-        return set()
-    reports = ((name, world.agents[name].report) for name, orders in decision.orders.items() if orders.action == "halt")
+def _changes(old: Json, new: Json) -> Json:
+    """A merge patch. It spares the API server a large job's roster where that has not changed."""
     return {
-        world.pods[name].uid for name, one in reports if one.state != "halted" or one.generation < roster.generation
+        key: _changes(old[key], value) if isinstance(value, dict) and isinstance(old.get(key), dict) else value
+        for key, value in new.items()
+        if value != old.get(key)
     }
+
+
+def _halting(draft: Draft, orders: Mapping[str, Told]) -> set[str]:
+    """The UIDs of the pods that are told to halt, and have not said that they did."""
+    pods, generation = draft.world.pods, draft.roster.generation
+    agents = draft.world.agents.items()
+    busy = (
+        pods[name].uid for name, one in agents if one.report.state != "halted" or one.report.generation < generation
+    )
+    return {uid for uid in busy if orders[uid].shared.action == "halt"}
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -9,6 +9,7 @@ from shunter_api.job import TrainingJob
 from shunter_api.names import REVISION_ANNOTATION
 from shunter_api.placement import Placement, PlacementSpec, Request
 from shunter_operator.recovery.machine import decide
+from shunter_operator.recovery.orders import orders_of
 from shunter_operator.recovery.world import Agent, Ending, Mark, Pod, Want, World, timestamp
 from shunter_scheduler.planning import queue
 from shunter_scheduler.planning.cluster import Cluster, placement_demand
@@ -158,15 +159,17 @@ class Scene:
             marks=self.marks,
             crowd=self.crowd,
         )
-        self.decision, self.refusal = (decision := decide(world)), None
+        draft = decide(world)
+        self.decision, self.refusal = (decision := draft.decision), None
+        self.given = {name: told.whole for name, told in orders_of(draft).items()}
         self.job = self.job.model_copy(update={"status": decision.status})
         if not self.operator_acts:
             return
         self.events += [event.reason for event in decision.events]
         self.complaints += [(complaint.node, complaint.about) for complaint in decision.complaints]
-        self.orders |= {name: orders for name, orders in decision.orders.items() if name not in self.muted}
+        self.orders |= {name: orders for name, orders in self.given.items() if name not in self.muted}
         self.deleted |= decision.delete_job
-        for name, orders in decision.orders.items():
+        for name, orders in self.given.items():
             if orders.action == "run":
                 assert self.rosters.setdefault((orders.generation, orders.slot), name) == name, "a slot has two holders"
                 assert orders.slots == orders.degrees["data"] * orders.degrees["pipeline"]

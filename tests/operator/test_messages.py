@@ -5,6 +5,7 @@ import pytest
 from shunter import protocol
 from shunter.protocol import Failure, Flow, LinkTest, Orders, Pace, ProtocolError, Report, decode, encode
 from shunter_operator import messages
+from shunter_operator.recovery.world import Told
 
 
 def test_a_sound_report_is_read_without_the_slow_way(monkeypatch):
@@ -42,4 +43,8 @@ def test_what_the_protocol_refuses_is_refused(field):
 
 def test_an_agent_reads_the_orders():
     orders = Orders("run", 2, watch={"a": "[::1]:1"}, link_test=LinkTest(1, "a"), startup_seconds=600)
-    assert decode(Orders, messages.write_orders(orders)) == orders
+    told = [Told(orders, own) for own in ({}, {"slot": 1}, {"slot": 2}, {"pod": "b", "link_test": LinkTest(2, "c")})]
+    told.append(Told(Orders("halt"), {"slot": 1}))
+    lines = list(messages.write_orders(told))
+    assert [decode(Orders, line) for line in lines] == [one.whole for one in told]
+    assert {line.count(b'"slot":') for line in lines} == {1}

@@ -24,7 +24,7 @@ class Watched(Scene):
         super()._decide()
         if not old.roster or not old.roster.pods:
             return
-        before, after, orders = old.roster, self.roster, self.decision.orders
+        before, after, orders = old.roster, self.roster, self.given
         assert self.status.phase in ("Starting", "Running", "Recovering"), self.message
         assert self.status.reason
         assert (self.status.phase == "Running") <= (not after.halted and all(after.pods))

@@ -7,6 +7,7 @@ import pytest
 from shunter.protocol import Failure, Hello, Orders, Report, encode
 from shunter_operator.cache import JobRecord
 from shunter_operator.endpoint import _hear, _Session
+from shunter_operator.recovery.world import Told
 
 RUNNING = Report("running", 1, step=1)
 
@@ -16,7 +17,7 @@ def hear(record, uid="a", **changes):
     record.changed.clear()
     _hear(
         uid,
-        _Session(Hello("", 1, 2), None, record, 0, RUNNING, sent=Orders("run", 1)),
+        _Session(Hello("", 1, 2), None, record, 0, RUNNING, told=Told(Orders("run", 1), {})),
         encode(replace(RUNNING, **changes)),
     )
     return record.changed.is_set(), record.urgent.is_set()

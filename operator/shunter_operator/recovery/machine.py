@@ -9,7 +9,6 @@ from shunter_api.template import dynamic_rendezvous
 from shunter_operator.recovery import generations, measuring, seating, staffing, stalls
 from shunter_operator.recovery.blame import Witnesses
 from shunter_operator.recovery.draft import Draft
-from shunter_operator.recovery.orders import give_orders
 from shunter_operator.recovery.wishes import want
 from shunter_operator.recovery.world import Decision, Event, Pod, World, seconds_of, timestamp
 
@@ -19,8 +18,8 @@ _FINISH_SECONDS = 60
 _IDLE_SECONDS = 30
 
 
-def decide(world: World, *, orders: bool = True) -> Decision:
-    """A caller that has no agents to tell can do without the `orders`, which are most of the work."""
+def decide(world: World) -> Draft:
+    """The result has the `decision`. The agents' orders are more work than that, and `orders_of` makes them from it."""
     draft = Draft(world.with_suspects_marked())
     draft.status.observed_generation = world.job.metadata.generation
     if world.placement and not (world.pods or world.placement.status.workers or draft.status.avoided):
@@ -32,9 +31,7 @@ def decide(world: World, *, orders: bool = True) -> Decision:
     if draft.status.phase != "Running":
         stalls.close(draft)
     measuring.account(world.job.status, draft.status, world.now)
-    if orders:
-        give_orders(draft)
-    return draft.decision
+    return draft
 
 
 def decide_invalid(old: JobStatus, message: str, pods: Mapping[str, Pod], now: float, *, suspended: bool) -> Decision:

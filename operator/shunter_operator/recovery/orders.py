@@ -4,10 +4,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shunter.protocol import LinkTest, Orders, amended, join_address
+from shunter.protocol import LinkTest, Orders, join_address
+from shunter_api.base import Json
 from shunter_api.quantity import parse_duration
 from shunter_operator.recovery import copies, stalls
 from shunter_operator.recovery.draft import Draft
+from shunter_operator.recovery.world import Told
 
 _WATCHERS = 3
 _MOST_WATCHED = 32
@@ -15,52 +17,54 @@ _MOST_WATCHED = 32
 _LARGE_PODS, _LARGE_HEARTBEATS_PER_SILENCE = 1024, 3
 
 
-def give_orders(draft: Draft) -> None:
+def orders_of(draft: Draft) -> dict[str, Told]:
+    """By pod."""
     world, roster = draft.world, draft.roster
-    orders = draft.decision.orders
     slots = {name: slot for slot, name in enumerate(roster.pods) if name}
     if draft.status.finished:
-        code = int(draft.status.phase == "Failed")
-        orders |= {name: Orders("finish", exit_code=code if name in slots else 0) for name in world.agents}
-        return
+        code, finish = int(draft.status.phase == "Failed"), Orders("finish")
+        return {name: Told(finish, {"exit_code": code if name in slots else 0}) for name in world.agents}
     # With no pod left alive, the whole job is leaving, and its trainers may take their time over a checkpoint.
-    gone = Orders("fenced") if draft.live or draft.started else Orders("leave")
-    needed = slots.keys() | {donor.pod for donor in roster.donors}
-    present = {name: pod for name, pod in world.pods.items() if name in draft.live or name in needed}
-    orders |= {name: gone for name in world.agents if name not in present}
-    if not (connected := {name: agent for name, agent in world.agents.items() if name in present}):
-        return
+    gone = Told(Orders("fenced" if draft.live or draft.started else "leave"), {})
+    donors = {donor.pod for donor in roster.donors}
+    present = {name: pod for name, pod in world.pods.items() if name in draft.live or name in slots or name in donors}
+    connected = {name: agent for name, agent in world.agents.items() if name in present}
+    orders = dict.fromkeys(world.agents.keys() - connected.keys(), gone)
+    if not connected:
+        return orders
 
     def keeper(pod: str) -> str | None:
         agent = connected.get(pod)
-        return join_address(present[pod].host, agent.keeper_port) if agent and present[pod].host else None
+        return join_address(host, agent.keeper_port) if agent and (host := present[pod].host) else None
 
-    pings = {name: "" for name, pod in present.items() if pod.started or name in connected}
-    pings |= {
-        name: join_address(host, one.ping_port) for name, one in connected.items() if (host := present[name].host)
+    pings = {
+        name: join_address(pod.host, agent.ping_port) if agent and pod.host else ""
+        for name, pod in present.items()
+        if (agent := connected.get(name)) or pod.started
     }
     watched = watchers(list(pings), [name for name in connected if name in world.reports])
     waiting = Orders("wait", roster.generation, key=world.key, silence_seconds=world.silence_seconds)
     if len(present) > _LARGE_PODS:
         waiting = replace(waiting, heartbeat_seconds=world.silence_seconds / _LARGE_HEARTBEATS_PER_SILENCE)
-    halting = amended(waiting, action="halt") if roster.halted else waiting
-    running = _running(draft, waiting, keeper) if slots and not roster.halted else None
-    for name in connected:
-        watch = {other: pings[other] for other in watched.get(name, ())}
-        if name not in slots:
-            orders[name] = amended(waiting, pod=name, watch=watch, handover=name in needed)
-        else:
-            orders[name] = amended((running and running[slots[name]]) or halting, pod=name, watch=watch, handover=True)
+    seated = replace(waiting, action="halt" if roster.halted else "wait", handover=True)
+    running, parts = _running(draft, seated, keeper) if slots and not roster.halted else (seated, {})
     # Tests can wait until a new generation has been told, and working them out would hold that up.
     recorded = world.job.status.roster
-    if not recorded or recorded.generation == roster.generation:
-        for name, partner in draft.survey.next.items():
-            if name in connected and (address := keeper(partner)):
-                orders[name] = amended(orders[name], link_test=LinkTest(draft.survey_number, partner, address))
+    partners = draft.survey.next if not recorded or recorded.generation == roster.generation else {}
+    for name in connected:
+        own = parts.get(name) or {}
+        shared = running if own else seated if name in slots else waiting
+        own["pod"], own["watch"] = name, {other: pings[other] for other in watched.get(name, ())}
+        if name in donors:
+            own["handover"] = True
+        if name in partners and (address := keeper(partners[name])):
+            own["link_test"] = LinkTest(draft.survey_number, partners[name], address)
+        orders[name] = Told(shared, own)
+    return orders
 
 
-def _running(draft: Draft, waiting: Orders, keeper: Callable[[str], str | None]) -> list[Orders | None]:
-    """By slot: the orders to run, or None while the address of its pod is not known."""
+def _running(draft: Draft, seated: Orders, keeper: Callable[[str], str | None]) -> tuple[Orders, dict[str, Json]]:
+    """The orders to run, and the part of each pod whose address is known."""
     roster, spec, slots = draft.roster, draft.spec, len(draft.roster.pods)
     domains = copies.failure_domains(draft)
     holder_of = copies.holders(domains)
@@ -71,7 +75,7 @@ def _running(draft: Draft, waiting: Orders, keeper: Callable[[str], str | None])
     keepers = list(map(keeper, roster.pods))
     parallelism, donors = draft.parallelism, [donor.keeper for donor in roster.donors]
     common = replace(
-        waiting,
+        seated,
         action="run",
         slots=slots,
         store=roster.store,
@@ -85,19 +89,17 @@ def _running(draft: Draft, waiting: Orders, keeper: Callable[[str], str | None])
         window_seconds=draft.window_seconds,
         disputed_step=stalls.disputed_step(draft),
     )
-    return [
-        amended(
-            common,
-            slot=slot,
-            keeper=address,
-            domain=domains[slot],
-            holder=keepers[holder_of[slot]] if slots > 1 else next(iter(spare_keepers), ""),
-            spares=spare_keepers + donors[slot::slots],
-        )
-        if address
-        else None
+    return common, {
+        roster.pods[slot]: {
+            "slot": slot,
+            "keeper": address,
+            "domain": domains[slot],
+            "holder": keepers[holder_of[slot]] if slots > 1 else next(iter(spare_keepers), ""),
+            "spares": spare_keepers + donors[slot::slots],
+        }
         for slot, address in enumerate(keepers)
-    ]
+        if address
+    }
 
 
 def _memory_at_risk(draft: Draft) -> bool:

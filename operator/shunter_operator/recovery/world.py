@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
-from shunter.protocol import Orders, Report
+from shunter.protocol import Orders, Report, amended
 from shunter_api.job import TrainingJob
 from shunter_api.job_status import JobStatus
 from shunter_api.placement import Placement, PlacementSpec
@@ -55,7 +55,7 @@ class Pod:
     gone_by: float | None = None  # set once it is being deleted
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Agent:
     report: Report
     ping_port: int
@@ -163,12 +163,22 @@ class Want(NamedTuple):
         return cls(*(getattr(spec, name) for name in cls._fields))
 
 
+class Told(NamedTuple):
+    """One pod's orders. What thousands of pods share is neither copied nor encoded for each."""
+
+    shared: Orders
+    own: Mapping[str, object]  # the fields that differ
+
+    @property
+    def whole(self) -> Orders:
+        return amended(self.shared, **self.own)
+
+
 @dataclass
 class Decision:
-    """The status is recorded first. If that fails, nothing else may be done."""
+    """The status is recorded first. If that fails, nothing else may be done, and no orders given."""
 
     status: JobStatus
-    orders: dict[str, Orders] = field(default_factory=dict)  # by pod
     # The exception: trainers that have failed cannot go on, and their report outlasts a halt that was not recorded.
     halt_at_once: bool = False
     delete: list[str] = field(default_factory=list)

@@ -110,7 +110,7 @@ class Runner:
         self._start_pods(now)
         self._evict(now, down)
         before, paused = self.roster, now >= self._pauses_at
-        decision = machine.decide(self._world(now, paused), orders=False)
+        decision = machine.decide(self._world(now, paused)).decision
         self.resource = self.resource.model_copy(update={"status": decision.status})
         if granted := self.placement and self.placement.status:
             self.reshaped |= bool(granted.proposal) or 0 < len(granted.workers) < self.resource.spec.slots
