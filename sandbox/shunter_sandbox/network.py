@@ -31,7 +31,8 @@ def fabric(layout: Layout) -> str:
     ]
     for tor in layout.tors:
         lines += [
-            f"link add name {tor} up type bridge",
+            # Or it would answer for the hub with a port's MAC address, which goes when that node loses power.
+            f"link add name {tor} up arp off type bridge",
             f"link add {tor}-up type veth peer name {tor}-down",
             f"link set {tor}-up master {tor} up",
             f"link set {tor}-down master {CORE} up",
