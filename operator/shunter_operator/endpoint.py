@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from shunter.protocol import (
     MAX_MESSAGE_BYTES,
@@ -58,14 +59,10 @@ class _Session:
     sent: bytes = b""
 
 
-Letter = tuple[_Session, Told, bytes]
-
-
-def send(letters: Iterable[Letter]) -> None:
-    for session, told, line in letters:
-        if not session.connection.closed:
-            session.told, session.sent = told, line
-            session.connection.send(line)
+class Letter(NamedTuple):
+    pod_uid: str
+    told: Told
+    line: bytes
 
 
 class Endpoint:
@@ -98,19 +95,28 @@ class Endpoint:
 
     def letters(self, orders: Mapping[str, Told]) -> list[Letter]:
         """For the pods, by UID, that have not had these orders yet."""
-        lines = zip(map(self._sessions.get, orders), orders.values(), write_orders(orders.values()), strict=True)
-        return [(session, told, line) for session, told, line in lines if session and session.sent != line]
+        lines = zip(orders.items(), write_orders(orders.values()), strict=True)
+        sessions = self._sessions
+        return [
+            Letter(uid, told, line) for (uid, told), line in lines if uid in sessions and sessions[uid].sent != line
+        ]
+
+    def send(self, letters: Iterable[Letter]) -> None:
+        for uid, told, line in letters:
+            if (session := self._sessions.get(uid)) and not session.connection.closed:
+                session.told, session.sent = told, line
+                session.connection.send(line)
 
     def release(self, record: JobRecord) -> None:
         """Nobody will read these pods' memory, so none is to stay for a handover."""
         last = {pod.uid: one.told for pod in record.pods.values() if (one := self._sessions.get(pod.uid)) and one.told}
         freed = {"handover": False, "checkpoint_first": False}
-        send(self.letters({uid: Told(told.shared, {**told.own, **freed}) for uid, told in last.items()}))
+        self.send(self.letters({uid: Told(told.shared, {**told.own, **freed}) for uid, told in last.items()}))
 
     def forget_gone_pods(self) -> None:
         present = {pod.uid for record in self._cache.jobs.values() for pod in record.pods.values()}
         gone = self._sessions.keys() - present
-        send(self.letters(dict.fromkeys(gone, Told(Orders("fenced"), {}))))
+        self.send(self.letters(dict.fromkeys(gone, Told(Orders("fenced"), {}))))
         for uid in gone:
             self._sessions.pop(uid).connection.close()
 

@@ -19,7 +19,7 @@ from shunter_api.placement import Placement
 from shunter_operator import objects, observe
 from shunter_operator.actions import Actions
 from shunter_operator.cache import Cache, JobRecord
-from shunter_operator.endpoint import Endpoint, send
+from shunter_operator.endpoint import Endpoint
 from shunter_operator.metrics import Metrics
 from shunter_operator.recovery.draft import Draft
 from shunter_operator.recovery.machine import decide, decide_invalid
@@ -146,12 +146,12 @@ class Reconciler:
             letters, answers_in = endpoint.letters(orders), len(record.halting) * _ANSWER_SECONDS
             self._rested_at = max(self._rested_at + 3 * (time.monotonic() - began), began + answers_in)
             if decision.halt_at_once:
-                send(letter for letter in letters if letter[1].shared.action == "halt")
-                letters = [letter for letter in letters if letter[1].shared.action != "halt"]
+                endpoint.send(letter for letter in letters if letter.told.shared.action == "halt")
+                letters = [letter for letter in letters if letter.told.shared.action != "halt"]
             await recording
         finally:
             recording.cancel()
-        send(letters)
+        endpoint.send(letters)
         return answers_in
 
     def _job(self, raw: Json) -> tuple[TrainingJob, str]:

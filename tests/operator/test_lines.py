@@ -11,6 +11,8 @@ import pytest
 from shunter_operator.lines import Connection, Door, LongLineError, callers, listen
 from shunter_sandbox.pki import Authority
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the operator needs epoll and TCP_INFO")
+
 
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
@@ -89,7 +91,6 @@ def test_a_peer_that_reads_nothing_is_cut_off(pki):
     asyncio.run(scene())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the operator runs on Linux, and asks it for TCP_INFO")
 def test_the_newest_caller_gets_in_first_and_one_who_is_silent_or_has_left_does_not():
     async def scene():
         door, entered = Door(), []
