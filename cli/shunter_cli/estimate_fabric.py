@@ -1,6 +1,7 @@
 """`shunter estimate fabric`: the switches, optics and power of a fat-tree, or the tree as a cluster to plan on."""
 
 import json
+import sys
 from enum import StrEnum
 from typing import Annotated
 
@@ -70,7 +71,11 @@ def _print_cluster(tree: FatTree, gpu: Gpu, gigabits: float, nvlink_nodes: int) 
         raise InputError(f"-o cluster lists at most {MAX_WORLD_SIZE:,} GPUs, not {tree.gpus:,}. Give --pods or --gpus")
     spec = tree.fabric(gigabits, gpu.peer_speed * 8 / 1e9 if nvlink_nodes > 1 else None)
     fabric = Fabric(metadata=Metadata(name="default"), spec=spec).to_json() | {"metadata": {"name": "default"}}
-    items = [fabric, *idle_nodes(spec, tree.nodes, tree.domain_gpus, gpu, per_node, nvlink_nodes)]
+    nodes, domain_gpus = tree.in_racks(nvlink_nodes)
+    if nodes < tree.nodes:
+        why = f"so that no ToR or pod cuts an NVLink domain of {nvlink_nodes} in two"
+        print(f"note: this lists {nodes:,} of the tree's {tree.nodes:,} nodes, {why}", file=sys.stderr)
+    items = [fabric, *idle_nodes(spec, nodes, domain_gpus, gpu, per_node, nvlink_nodes)]
     print('{"apiVersion": "v1", "kind": "List", "items": [', ",\n".join(map(json.dumps, items)), "]}", sep="\n")
 
 

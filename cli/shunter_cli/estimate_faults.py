@@ -82,7 +82,7 @@ def command(
             repair=repair_hours * 3600,
         )
         # A dead link takes its node out of the job too.
-        standbys = reliability.standbys_for(nodes, 1000 * DAY / between / nodes, percentile)
+        standbys = max(reliability.standbys_for(nodes, 1000 * DAY / between / nodes, percentile), 1)
         best = max(round(reliability.checkpoint_interval(checkpoint_stall_seconds, between) / step_seconds), 1)
         steps, replicas = checkpoint_steps or best, gpus // max(replica_gpus, gpus_per_node)
         idle = standbys / (nodes + standbys)

@@ -16,6 +16,7 @@ from shunter_api.manifests import InputError, read_text
 from shunter_api.parallelism import MAX_WORLD_SIZE
 from shunter_cli.errors import fail
 from shunter_cli.estimate_options import gpu_option, number, output_option, whole
+from shunter_cli.lint import problems_of
 from shunter_cli.suggest_notes import caveats, why_none
 from shunter_cli.suggest_report import Report
 from shunter_cli.suggest_site import Wishes, setting_of
@@ -153,6 +154,8 @@ def command(
     if not job:
         notes.append("Put in your own image and command, or give your TrainingJob as --job.")
     report = Report(work, setting, ranking, notes)
+    if job:  # what was right for its own layout may not be for this one
+        notes += [f"Change this before you apply it: {one.text}." for one in problems_of(report.job) if one.fatal]
     print(json.dumps(report.to_json(), indent=2) if output is Output.JSON else report.manifest().rstrip())
 
 
@@ -161,8 +164,12 @@ def _given(**options: int | None) -> dict[str, int]:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    path = path / "config.json" if path.is_dir() else path
-    if str(path) != "-" and not path.exists():
+    try:
+        path = path / "config.json" if path.is_dir() else path
+        absent = str(path) != "-" and not path.exists()
+    except OSError as error:
+        raise InputError(printable(f"{str(path)[:100]}: {error.strerror}")) from None
+    if absent:
         raise InputError(
             f"{path}: no such file. Nothing is downloaded: save the model's config.json, and give its path"
         )

@@ -110,6 +110,25 @@ class FatTree:
         """For each level of `fabric`."""
         return [self.design.pod_gpus, self.tor_gpus] if self.super_spine else [self.tor_gpus]
 
+    def in_racks(self, rack_nodes: int) -> tuple[int, list[int]]:
+        """`nodes` and `domain_gpus`, with ports left empty where a ToR or a pod would cut an NVLink domain in two."""
+        per_node = self.design.gpus_per_node
+        if rack_nodes == 1:
+            return self.nodes, self.domain_gpus
+
+        def nested(nodes: int, unit: int) -> int:
+            """The most, in whole units, that are whole racks or an even part of one."""
+            sizes = range(nodes - nodes % unit, 0, -unit)
+            return next((size for size in sizes if size % rack_nodes == 0 or rack_nodes % size == 0), unit)
+
+        tor = nested(self.tor_gpus // per_node, 1)
+        pod = nested(self.design.pod_gpus // self.tor_gpus * tor, tor)
+        pods, rest = divmod(self.gpus, self.design.pod_gpus) if self.super_spine else (0, self.gpus)
+        tors, rest = divmod(rest, self.tor_gpus)
+        last = tors * tor + min(rest // per_node, tor)
+        nodes = pods * pod + (min(last, pod) if self.super_spine else last)
+        return nodes, [size * per_node for size in ([pod, tor] if self.super_spine else [tor])]
+
 
 def build(design: Design, *, pods: int | None = None, gpus: int | None = None) -> FatTree:
     """That many whole pods, or the least that connects that many GPUs, or else the largest tree.

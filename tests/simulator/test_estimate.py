@@ -11,6 +11,7 @@ import yaml
 from shunter_api.fabric import FabricSpec
 from shunter_api.job import Standby
 from shunter_scheduler.planning.standbys import hot_standbys
+from shunter_scheduler.planning.topology import Topology
 from shunter_simulator import reliability
 from shunter_simulator.fat_tree import Design, build
 from tests.simulator.commands import Shunter
@@ -176,3 +177,22 @@ def test_bad_input_is_explained(shunter, command, words):
 def test_a_job_that_fails_faster_than_it_recovers_trains_nothing(shunter):
     found = shunter.json("estimate faults --nodes 1000000 --fault-rate 1000 --links 1B")
     assert found["recoveries"]["checkpoint"]["effectiveTrainingTime"] == 0
+
+
+def test_a_small_job_pays_for_the_standby_that_it_would_use(shunter):
+    found = shunter.json("estimate faults --gpus 64")
+    assert found["standbys"] == 1
+    assert found["recoveries"]["peerMemory"]["effectiveTrainingTime"] == pytest.approx(8 / 9, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("options", "racks"),
+    [("--ports 64 --rails 4 --pods 2", 16), ("--ports 32 --pods 3", 6), ("--ports 64 --rails 4 --gpus 512", 4)],
+)
+def test_no_tor_or_pod_cuts_a_rack_in_two(shunter, options, racks):
+    done = shunter(f"estimate fabric --gpu GB200 --nvlink-nodes 18 {options} -o cluster")
+    fabric, *nodes = json.loads(done.out)["items"]
+    labels = {node["metadata"]["name"]: node["metadata"]["labels"] for node in nodes}
+    topology = Topology(FabricSpec.model_validate(fabric["spec"]), labels)
+    assert list(Counter(topology.locate(list(labels))[topology.nvlink_tier].tolist()).values()) == [18] * racks
+    assert f"lists {18 * racks} of" in done.err

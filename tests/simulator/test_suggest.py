@@ -172,3 +172,29 @@ def test_bad_input_is_explained(shunter, options, words):
     outcome = shunter(f"suggest {options}")
     assert (outcome.status, outcome.out) == (2, "")
     assert words in outcome.err
+
+
+def own_job(*command, **spec):
+    trainer = {"name": "a", "image": "mine", "command": list(command), "resources": {"limits": {"nvidia.com/gpu": 8}}}
+    spec |= {"template": {"spec": {"containers": [trainer]}}}
+    job = {"apiVersion": "shunter.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "a"}, "spec": spec}
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+
+
+def test_without_a_count_it_takes_as_many_gpus_as_the_jobs_rules_allow(shunter):
+    snapshot()
+    own_job("go", placement={"jobWithin": "pod"})
+    found = shunter.json(f"suggest {SMALL} --cluster cluster.json --job job.yaml --top 1")
+    assert found["layouts"][0]["gpus"] == 16
+
+
+def test_a_command_that_works_only_on_one_pod_is_noted(shunter):
+    own_job("torchrun", "--standalone", "train.py")
+    for gpus, noted in ((8, False), (16, True)):
+        notes = shunter.json(f"suggest {SMALL} --gpu H100 --gpus {gpus} --job job.yaml --top 1")["notes"]
+        assert any("--standalone" in note for note in notes) == noted
+
+
+def test_a_config_in_place_of_its_path_is_refused(shunter):
+    done = shunter(f"suggest {'x' * 5000} --batch 8")
+    assert (done.status, "File name too long" in done.err) == (2, True)

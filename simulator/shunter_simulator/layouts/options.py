@@ -59,8 +59,11 @@ def possible_degrees(work: Work, site: Site, choices: Choices) -> Iterator[Degre
         counts = [count for count in readers if replica * count <= choices.gpus and replica * count % per_node == 0]
         if not counts or (choices.exactly and replica * counts[-1] != choices.gpus):
             continue
-        for shard, expert in product(allowed("shard", _divisors(counts[-1]) if work.current else [1]), experts):
-            degrees = Degrees(tensor, context, shard, counts[-1] // shard, stages, expert)
+        most = counts[-1]  # which stays if none has a place, so that the planner says why
+        if not choices.exactly:
+            most = next((one for one in counts[::-1] if site.holds(Degrees(tensor, context, 1, one, stages))), most)
+        for shard, expert in product(allowed("shard", _divisors(most) if work.current else [1]), experts):
+            degrees = Degrees(tensor, context, shard, most // shard, stages, expert)
             if allowed("data", [degrees.data]) and experts_divide(degrees):
                 yield degrees
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shunter_api.job import Standby
 from shunter_api.parallelism import AXES, Traffic
 from shunter_api.placement import Request
-from shunter_scheduler.planning.place import Offer, Plan, Shortfall, place
+from shunter_scheduler.planning.place import Offer, Plan, Shortfall, fits, place
 from shunter_scheduler.planning.speeds import group_speeds
 from shunter_scheduler.planning.standbys import hot_standbys
 from shunter_scheduler.planning.topology import Topology
@@ -42,6 +42,15 @@ class Site:
             return self.per_node
         tree = self.topology.tree(self.offer.free)
         return int(tree.total(tier, tree.count()).max()) * self.per_node
+
+    def holds(self, degrees: Degrees) -> bool:
+        """Whether the job's rules and the NVLink domains leave room for a layout that the free nodes are enough for."""
+        rules = self.request.rules
+        if not (rules.job_within or rules.replica_within or degrees.tensor > self.per_node):
+            return True
+        return fits(
+            self.request.model_copy(update={"parallelism": degrees.parallelism}), self.topology, self.offer.free
+        )
 
     def place(self, degrees: Degrees, traffic: Traffic) -> Placed | Shortfall:
         request = self.request.model_copy(update={"parallelism": degrees.parallelism, "traffic": traffic})
