@@ -81,7 +81,9 @@ spec:
     resourceRules:
       - {apiGroups: [shunter.dev], apiVersions: ["*"], resources: ["*/*"], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, nodes], operations: [CREATE, UPDATE, DELETE]}
+      {{- if dig "jobs" true (.Values.networkPolicy | default dict) }}
       - {apiGroups: [networking.k8s.io], apiVersions: [v1], resources: [networkpolicies], operations: [CREATE, UPDATE]}
+      {{- end }}
   validations:
     - expression: >-
         !request.userInfo.?extra['authentication.kubernetes.io/pod-uid'].orValue([]).exists(uid,
