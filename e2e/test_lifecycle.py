@@ -174,6 +174,7 @@ def test_a_suspended_job_checkpoints_frees_its_nodes_and_goes_on_where_it_was(cl
         assert (status["recoveries"], status["roster"]["generation"]) == ([], 2)
 
 
+@pytest.mark.thorough
 def test_training_under_torchrun_goes_on_without_the_operator_and_recovery_waits_for_it(cluster):
     document = manifest("counter", "torchrun", "/script/counter.py", parallelism={"data": 2}, standby={"hot": 1})
     job = cluster.submit(document, SCRIPTS / "counter.py")
@@ -248,6 +249,7 @@ def test_with_no_spare_node_a_job_waits_and_takes_the_repaired_one(cluster):
     assert not rival.pods()
 
 
+@pytest.mark.thorough
 def test_deleted_pods_and_a_deleted_placement_are_made_again_and_a_cold_standby_has_no_pod(cluster):
     job = cluster.submit(waiting(nodes=3, standby={"cold": 1}))
     before = job.wait(phase="Running")["roster"]
