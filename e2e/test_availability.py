@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from e2e import leaders
+from e2e import leaders, throttling
 from e2e.driver import WAIT_FOR_GATE, manifest, wait_for
 from shunter_api import quarantine
 from shunter_api.election import LEASES, Election, Office, Replica
@@ -126,35 +126,17 @@ def test_an_outage_of_the_api_server_costs_no_job_a_restart_and_no_leader_its_le
 
 @pytest.mark.thorough
 def test_throttled_components_keep_their_leases_and_catch_up_with_what_they_missed(whole):
-    """A priority level with no seats answers every request with 429. The API server's restart then ends the watches."""
     sandbox, job, doomed = whole.sandbox, waiting_job(whole), waiting_job(whole, "doomed")
     job.wait(phase="Running"), doomed.wait(phase="Running")
     old = {component: leaders.leader(sandbox, component) for component in COMPONENTS}
-    head = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1", "metadata": {"name": "no-seats"}}
-    limits = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
-    everything = {"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": True}
-    accounts = {"kind": "Group", "group": {"name": f"system:serviceaccounts:{NAMESPACE}"}}
-    rules = [{"subjects": [accounts], "resourceRules": [everything]}]
-    schema = {"priorityLevelConfiguration": {"name": "no-seats"}, "matchingPrecedence": 400, "rules": rules}
-    whole.apply(head | {"kind": "PriorityLevelConfiguration", "spec": {"type": "Limited", "limited": limits}})
-    whole.apply(head | {"kind": "FlowSchema", "spec": schema})
-    try:
-        sandbox.kill_api_server()
+    with throttling.no_seats(whole):
+        sandbox.kill_api_server()  # which ends the watches
         sandbox.start_api_server()
-        whole.kubectl("delete", "trainingjob", "doomed")
-        later = waiting_job(whole, "later")
-
-        def rejected():
-            lines = sandbox.api("/metrics").splitlines()
-            counts = [
-                line for line in lines if line.startswith("apiserver_flowcontrol_rejected") and "no-seats" in line
-            ]
-            return sum(float(line.split()[-1]) for line in counts)
-
-        wait_for(lambda: rejected() > 40, "many requests to be refused")
-        assert later.status == {}
-    finally:
-        whole.kubectl("delete", "flowschema/no-seats", "prioritylevelconfiguration/no-seats")
+        with throttling.turn_taken(whole):
+            whole.kubectl("delete", "trainingjob", "doomed")
+            later, before = waiting_job(whole, "later"), throttling.refused(sandbox)
+            wait_for(lambda: throttling.refused(sandbox) > before + 20, "many requests to be refused")
+            assert later.status == {}
     later.wait(phase="Running")
     wait_for(lambda: whole.metric("operator", 'shunter_jobs{phase="Running"}') == 2, "the deleted job to be forgotten")
     assert job.status["recoveries"] == []
