@@ -46,7 +46,10 @@ def test_the_demo_keeps_its_promises_and_cleans_up(installed):
 
 
 @pytest.mark.thorough
-def test_the_demo_cleans_up_on_ctrl_c(installed):
+def test_the_demo_cleans_up_on_ctrl_c(installed, request):
+    # A shell's background job ignores SIGINT, and so would its children. A handler is not passed on.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with installed() as demo:
         assert any("helm install" in line for line in demo.stdout)
         assert left_behind(demo)
