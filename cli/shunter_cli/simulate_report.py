@@ -128,6 +128,12 @@ class Report:
             )
             best = ", ".join(f"{span(seconds)} under {way}" for way, seconds in advice.intervals.items())
             said.append(f"Checkpoint every {best}.")
+            if advice.decay:
+                first, worst = advice.decay
+                said.append(
+                    f"Try `rebalance: {{}}` in the job's manifest. Swaps took its layout's slowdown from {first:.2f}× "
+                    f"to as much as {worst:.2f}×, and without it the survivors never move."
+                )
         if room := self.headroom:
             said.append(f"Under {room.way} the mean recovery takes {span(room.recovery)}, until training goes on.")
             for goal, longest in room.longest.items():
@@ -172,6 +178,7 @@ class Report:
                 "job": advice.job,
                 "standby": {"hot": advice.hot, "cold": advice.cold},
                 "checkpointSeconds": {way: _finite(seconds) for way, seconds in advice.intervals.items()},
+                "rebalance": advice.decay is not None,
             },
             "recovery": room
             and {

@@ -140,6 +140,20 @@ def test_auto_standbys_follow_the_fault_rate(shunter):
     assert [round(one["runs"][0]["gpuDaysLost"]["standbys"] / 0.08) for one in reports] == [1, 3]
 
 
+def test_rebalance_is_recommended_where_swaps_slow_a_job_and_then_wins_time_back(shunter):
+    def simulate(nodes, **more):
+        trainer = {"name": "t", "command": ["t"], "resources": {"limits": {"nvidia.com/gpu": 8}}}
+        spec = {"parallelism": {"tensor": 8, "data": 12}, "template": {"spec": {"containers": [trainer]}}} | more
+        Path("job.json").write_text(json.dumps({"kind": "TrainingJob", "metadata": {"name": "job"}, "spec": spec}))
+        return f"simulate job.json --nodes {nodes} --fault-rate 200 --days 5 {ONE}"
+
+    assert not shunter.json(simulate(16))["recommended"]["rebalance"]  # all under one ToR
+    assert "Try `rebalance: {}`" in shunter(simulate(32)).out
+    still, moved = shunter.json(simulate(32)), shunter.json(simulate(32, rebalance={}))
+    assert (still["recommended"]["rebalance"], moved["recommended"]["rebalance"]) == (True, False)
+    assert moved["runs"][0]["gpuDaysTrained"] > still["runs"][0]["gpuDaysTrained"]
+
+
 def test_a_job_that_never_fits_says_why(shunter):
     outcome = shunter("simulate --gpus 64 --nodes 4 --policy checkpoint")
     assert (outcome.status, "8 nodes" in outcome.err) == (1, True)

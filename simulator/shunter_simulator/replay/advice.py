@@ -21,6 +21,7 @@ _RESTARTS = [0.0, *np.geomspace(1, 1800, 20).tolist()]
 _BESIDE_THE_RESTART: tuple[Cause, ...] = ("detection", "waiting", "restore")
 _LONGEST_RESTART = 2**20
 _PRECISION_SECONDS = 0.05
+_WORTH_A_MOVE = 1.05
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Advice:
     intervals: dict[Way, float]
     interval_curves: dict[Way, Curve]
     """By seconds between checkpoints: its effective training time."""
+    decay: tuple[float, float] | None
+    """Its layout's slowdown at the start and at the worst, if `rebalance` is worth a try."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def advise(scenario: Scenario, runs: Sequence[Run]) -> Advice | None:
     spares = _spares(scenario, chief)
     costs = _standby_costs(scenario, chief, spares)
     hot = int(min(costs, key=lambda pair: pair[1])[0])
-    return Advice(chief.job.name, hot, max(spares - hot, 0), costs, intervals, curves)
+    return Advice(chief.job.name, hot, max(spares - hot, 0), costs, intervals, curves, _decay(chief))
 
 
 def headroom(scenario: Scenario, run: Run) -> Headroom | None:
@@ -99,6 +102,11 @@ def headroom(scenario: Scenario, run: Run) -> Headroom | None:
 
     curve = [(rest + restart, share(restart)) for restart in _RESTARTS]
     return Headroom(run.way, rest + times.restart, {goal: longest(goal) for goal in GOALS}, curve)
+
+
+def _decay(account: Account) -> tuple[float, float] | None:
+    first, worst = next(iter(account.slowdowns), inf), max(account.slowdowns, default=0)
+    return (first, worst) if account.job.spec.rebalance is None and worst >= _WORTH_A_MOVE * first else None
 
 
 def _standby_costs(scenario: Scenario, account: Account, spares: int) -> Curve:

@@ -43,6 +43,8 @@ class Runner:
         """For each worker whose node has died, when it did and when it came back."""
         self.amnesias = 0
         """Generations that found a piece of the snapshot gone."""
+        self.slowdowns: list[float] = []
+        """Of the layout in each generation at full size, whatever the state of its links."""
         self.reshaped = False
         """It has run, or was about to, at another size than its own, or has been moved."""
         self._cluster, self._topology, self._times = cluster, topology, pricing.times
@@ -206,6 +208,8 @@ class Runner:
         if self._holders and not whole:
             self.amnesias, self._holders = self.amnesias + 1, []
         self._slowdown = assess(self._request.on(slots), self._topology, roster.nodes)[0]
+        if slots == self.resource.spec.slots:
+            self.slowdowns.append(self._slowdown)
         self.ledger.add(Entry(now, "started", slots / self.resource.spec.slots, self._slowdown * self._slowed, whole))
 
     def _stop(self, now: float, nodes: list[str], *, planned: bool) -> None:

@@ -85,6 +85,7 @@ class Account(NamedTuple):
     gpus: int
     losses: list[tuple[float, float]]
     amnesias: int
+    slowdowns: list[float]
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,7 @@ def _add_up(scenario: Scenario, way: Way, placing: Placing, engine: Engine) -> R
         if entries:
             ledger = runner.ledger.repriced(scenario.pricing(job.spec, way))
             gpus = job.spec.slots * gpus_per_pod(job.spec)
-            accounts.append(Account(job, ledger, gpus, runner.losses, runner.amnesias))
+            accounts.append(Account(job, ledger, gpus, runner.losses, runner.amnesias, runner.slowdowns))
         if entries or job.name not in engine.refusals:
             waits.append((entries[0].time if entries else engine.now) - job.arrival)
     seconds = engine.now or scenario.seconds
