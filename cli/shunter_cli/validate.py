@@ -49,7 +49,7 @@ def _files(path: Path) -> list[Path]:
 
 def _results(file: Path) -> Iterator[tuple[str, list[Problem]]]:
     for document in read_documents(file):
-        kind, metadata = str(document.get("kind")), document.get("metadata")
+        kind, metadata = str(document.get("kind") or "object"), document.get("metadata")
         name = f"{kind} {metadata.get('name') or '' if isinstance(metadata, dict) else ''}".strip()
         if kind in MODELS:
             yield name, [*map(Problem, slips(document)), *problems_of(document)]

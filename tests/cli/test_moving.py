@@ -199,6 +199,7 @@ def trainingjob(name="job", pod=None, **container):
         (trainingjob(command=["torchrun", "--rdzv-backend", "c10d"]), 2, "would undo the placement"),
         (trainingjob("My_Job"), 2, "'My_Job' is not a valid name"),
         (trainingjob() | {"kind": "Trainingjob"}, 2, "should be TrainingJob or Fabric"),
+        (trainingjob() | {"kind": None}, 2, "object job: kind: should be TrainingJob or Fabric"),
         (pytorchjob("a"), 2, "`shunter convert`"),
         ({"kind": "Pod"}, 2, "no TrainingJob or Fabric"),
         (trainingjob(pod={"fieldOfTheFuture": 1}), 0, "warning"),

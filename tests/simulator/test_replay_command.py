@@ -116,6 +116,15 @@ def test_it_compares_all_policies_and_placements_and_writes_a_page_that_needs_no
     assert not re.search(r"<script|<link|src=|url\(|nan\b|inf\b", page)
 
 
+def test_times_with_a_null_version_read_as_times_with_none_and_a_later_version_is_refused(shunter):
+    def simulate(version):
+        Path("times.yaml").write_text(f"{version}\nmeasured: {{restart: 0.4}}\n")
+        return shunter(f"simulate --gpus 32 --days 1 --times times.yaml {ONE}")
+
+    assert simulate("version: null")[:2] == (0, simulate("").out)
+    assert "version 2 is not known" in simulate("version: 2").err
+
+
 def test_a_jobs_name_stays_text(shunter):
     for name, data in (("<b>big", 4), ("small", 2)):
         trainer = {"name": "t", "command": ["t"], "resources": {"limits": {"amd.com/gpu": 1, "memory": "9Gi"}}}

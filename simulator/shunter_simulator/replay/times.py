@@ -102,7 +102,7 @@ def read_times(path: Path) -> Times:
     example = "{version: 1, measured: {restart: 12s}, assumed: {newPod: 2m}}"
     if len(documents) != 1 or documents[0].keys() - {"version", "measured", "assumed"}:
         raise InputError(f"{path}: expected one mapping, like {example}")
-    if str(version := documents[0].get("version", VERSION)) != str(VERSION):
+    if (version := documents[0].get("version")) is not None and str(version) != str(VERSION):
         raise InputError(f"{path}: version {version!r} is not known. This release reads version {VERSION}")
     times = Times()
     source: Source
