@@ -30,6 +30,17 @@ def leader(sandbox, component, besides=None):
     return wait_for(found, f"a new {component} to lead")
 
 
+def living_leader(sandbox, component):
+    """A killed leader stays in the Lease until it restarts or another takes over, so wait for a renewal."""
+    before = lease(sandbox, component)["spec"]["renewTime"]
+
+    def renewed():
+        now = lease(sandbox, component)
+        return now["spec"]["renewTime"] != before and Replica.holding(now)
+
+    return wait_for(renewed, f"a {component} to renew its Lease")
+
+
 def replicas(sandbox, component):
     """The pods that are not being deleted."""
     selector = f"?labelSelector=app.kubernetes.io/component%3D{component}"

@@ -129,7 +129,7 @@ def _on_shunter(fault: Fault, cluster: Driver) -> None:
             time.sleep(fault.seconds)
             sandbox.start_api_server()
         case [verb, "the", component]:
-            victim = leaders.leader(sandbox, component)
+            victim = leaders.living_leader(sandbox, component)
             if not leaders.signal(sandbox, victim, _SIGNALS[verb]):
                 raise RuntimeError(f"the {component} that holds the Lease had no process")
             if verb == "stop":
